@@ -1,5 +1,6 @@
 """Failures that a user can act on."""
 
+import importlib.util
 from collections.abc import Mapping
 
 
@@ -27,3 +28,15 @@ class NothingRead(StokerError):
     def __init__(self, failures: list[str]) -> None:
         super().__init__(" ".join(failures))
         self.failures = failures
+
+
+class MissingExtra(StokerError):
+    pass
+
+
+def require(purpose: str, *modules: str, extra: str = "datasets") -> None:
+    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        raise MissingExtra(
+            f"{purpose} needs {' and '.join(missing)}, which this environment lacks. "
+            f"Run: pip install 'stoker[{extra}]'"
+        )

@@ -16,8 +16,7 @@ from stoker.tools.errors import NothingRead, StokerError
 from stoker.tools.evidence.job import JobEvidence, Silence
 from stoker.tools.evidence.readings import LogColumns
 from stoker.tools.job.recording import gather
-from stoker.tools.readers.intake import Intake, read_paths
-from stoker.tools.readers.merge import merge
+from stoker.tools.readers.intake import Intake, merge, read_paths
 from stoker.tools.readers.one_file import REPORT, Read
 
 _SAVED_RUN = "stoker_run"

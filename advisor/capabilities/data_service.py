@@ -4,7 +4,7 @@ from stoker.advisor.capabilities.base import Context, Progress
 from stoker.advisor.capabilities.catalog.streams import StreamArguments
 from stoker.advisor.report import saved
 from stoker.advisor.report.schema import Report
-from stoker.advisor.storage.measured import has_timed_steps, measured_job
+from stoker.advisor.storage.demand import has_timed_steps, measured_job
 from stoker.advisor.streams.service import judge_service, with_demand
 from stoker.tools.errors import UsageError
 from stoker.tools.streams.service import measure_service

@@ -13,7 +13,7 @@ from stoker.advisor.redaction import redact
 from stoker.advisor.report import saved
 from stoker.advisor.report.dataset import Recipe
 from stoker.advisor.report.schema import Report
-from stoker.tools.datasets.recipe_files import FILE_NAMES, recipe_files
+from stoker.tools.datasets.race.recipes import FILE_NAMES, recipe_files
 from stoker.tools.datasets.store import BUCKET_LIMIT_BYTES, BUCKET_LIMIT_REQUESTS
 from stoker.tools.datasets.supervision import RaceRequest, Request, examine, new_scratch
 from stoker.tools.errors import UsageError

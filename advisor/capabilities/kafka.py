@@ -11,11 +11,10 @@ from stoker.advisor.diagnosis.job import JobProfile
 from stoker.advisor.folders import data_folder
 from stoker.advisor.report import saved
 from stoker.advisor.report.schema import Report
-from stoker.advisor.storage.measured import has_timed_steps
+from stoker.advisor.storage.demand import has_timed_steps
 from stoker.advisor.streams.kafka_job import ConsumingJob, consuming_job
 from stoker.advisor.streams.kafka_report import kafka_report
-from stoker.tools.datasets.extras import require
-from stoker.tools.errors import StokerError, UsageError
+from stoker.tools.errors import StokerError, UsageError, require
 from stoker.tools.evidence.kafka import ClientSetting
 from stoker.tools.streams.kafka_settings import parse_address, settings_in_code
 
@@ -28,7 +27,7 @@ def measure(arguments: StreamArguments, context: Context) -> Report:
     if group is not None and not (group.strip() and group.isprintable()):
         raise UsageError("--group needs the name of a consumer group.")
     require("Measuring Kafka", "confluent_kafka", "javaproperties", extra="kafka")
-    from stoker.tools.streams.kafka_properties import Properties, read_properties
+    from stoker.tools.streams.kafka_settings import Properties, read_properties
     from stoker.tools.streams.kafka_watch import watch_topic
 
     properties = read_properties(arguments.properties) if arguments.properties else Properties()

@@ -9,7 +9,7 @@ from stoker.advisor.diagnosis.trace_figures import describe
 from stoker.advisor.report.schema import Report, Source
 from stoker.advisor.units import duration
 from stoker.tools.errors import StokerError, UsageError
-from stoker.tools.readers.timelines import closer
+from stoker.tools.readers.timelines import measure
 
 
 def inspect(arguments: TraceArguments, context: Context) -> Report:
@@ -17,24 +17,24 @@ def inspect(arguments: TraceArguments, context: Context) -> Report:
     if by_time and arguments.step is not None:
         raise UsageError("Give a step or a stretch of time, not both.")
     name, path = arguments.path, Path(os.path.expanduser(arguments.path))
-    kind = closer.kind_of(path, name)
+    kind = measure.kind_of(path, name)
     context.progress(Progress(f"Reading {name}"))
 
     def check_cancelled() -> None:
         if context.cancelled.is_set():
             raise StokerError(f"Interrupted while reading {name}.")
 
-    measured = closer.open_process(path, kind, name, arguments.rank, check_cancelled)
+    measured = measure.open_process(path, kind, name, arguments.rank, check_cancelled)
     steps = measured.steps
     if arguments.step is not None:
-        which, window = f"Step {arguments.step}", closer.step_window(steps, arguments.step)
+        which, window = f"Step {arguments.step}", measure.step_window(steps, arguments.step)
     elif by_time:
         start_ms, end_ms = arguments.start_ms or 0, arguments.end_ms
         which = f"The stretch from {start_ms:g} ms"
-        window = closer.time_window(steps, start_ms / 1000, end_ms and end_ms / 1000)
+        window = measure.time_window(steps, start_ms / 1000, end_ms and end_ms / 1000)
     else:
         which, window = "All", steps.window
-    timeline = closer.look(measured, window, arguments.top)
+    timeline = measure.look(measured, window, arguments.top)
     rank = "" if timeline.rank is None else f", rank {timeline.rank}"
     return Report(
         command="trace",

@@ -11,7 +11,7 @@ from stoker.advisor.judging.fixes import Need
 from stoker.advisor.judging.judge import Diagnosis
 from stoker.advisor.report.schema import Finding, PlanItem
 from stoker.advisor.units import amount, counted, duration
-from stoker.tools.datasets.delta.addresses import address_of
+from stoker.tools.datasets.delta.places import address_of
 from stoker.tools.evidence.dataset import DatasetEvidence
 from stoker.tools.evidence.delta import SMALL_FILE_BYTES, DeltaTable
 

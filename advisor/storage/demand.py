@@ -1,7 +1,12 @@
-"""Sets what a job would read against what the storage gave."""
+"""Works out what a job would read and what the storage gave, and sets one against the other."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import msgspec
 
+from stoker.advisor.diagnosis.stages import WAITING_KINDS
+from stoker.advisor.report.schema import Report
 from stoker.advisor.report.storage import (
     Demand,
     Storage,
@@ -11,10 +16,132 @@ from stoker.advisor.report.storage import (
     matching_sweep,
     points,
 )
-from stoker.advisor.storage.measured import MeasuredJob
-from stoker.advisor.storage.sweeps import is_cpu_bound
 from stoker.advisor.units import amount, latency, number
-from stoker.tools.evidence.storage import SMALL_FILE_BYTES, Contents
+from stoker.tools.errors import UsageError
+from stoker.tools.evidence.storage import SMALL_FILE_BYTES, Contents, Measurement
+
+# Below this, the reads may be only messages between the loader's processes.
+_LEAST_BATCH_BYTES = 16_000
+
+_KNEE_SHARE = 0.9
+_CPU_BOUND_SHARE = 0.7
+_PATTERNS = ("sequential", "random", "files")
+
+
+@dataclass(frozen=True)
+class MeasuredJob:
+    ranks: int
+    nodes: int
+    # For one rank. The batch size is None where the loader does not batch.
+    batch: int | None
+    workers: int | None
+    iterable: bool | None
+    # With free input.
+    step_ms: float
+    input_wait_share: float | None
+    batch_bytes: float | None
+    batch_cpu_ms: float | None
+    used_gpu: bool
+
+
+def has_timed_steps(report: Report) -> bool:
+    return report.steps is not None and report.steps.input_wait_share is not None
+
+
+def measured_job(report: Report, name: str) -> MeasuredJob:
+    steps = report.steps
+    step_ms = report.ceiling_ms
+    if not step_ms and steps and steps.mean_ms and steps.input_wait_share is not None:
+        step_ms = steps.mean_ms * (1 - steps.input_wait_share)
+    if not steps or not steps.mean_ms or not step_ms or step_ms < 0:
+        raise UsageError(
+            f"{name} is a report of `stoker {report.command}` without timed training steps. "
+            "Make one with: stoker run -- python train.py"
+        )
+    ranks = len(report.ranks) or 1
+    nodes = len({rank.host for rank in report.ranks}) or 1
+    loader = next((each for each in report.loaders if each.role == "training"), None)
+    settings = loader.settings if loader else {}
+    batch, workers = settings.get("batch_size"), settings.get("num_workers")
+    batch_bytes = 0.0
+    if used := report.resources:
+        # Memory-mapped files show only in the second. Both cover one node.
+        node_bytes_per_s = max(used.read_bytes_per_s or 0, used.disk_read_bytes_per_s or 0)
+        batch_bytes = node_bytes_per_s * nodes / ranks * steps.mean_ms / 1000
+    cpu_ms = sum(stage.ms or 0 for stage in report.pipeline if stage.kind not in WAITING_KINDS)
+    if report.batch_cpu_ms is not None:
+        cpu_ms = report.batch_cpu_ms
+    elif used and used.busy_cores:  # a stage's time includes its wait for a core
+        cpu_ms = min(cpu_ms, used.busy_cores * nodes / ranks * steps.mean_ms)
+    return MeasuredJob(
+        ranks=ranks,
+        nodes=nodes,
+        batch=batch if isinstance(batch, int) and batch > 0 else None,
+        workers=workers if isinstance(workers, int) and workers >= 0 else None,
+        iterable=loader.iterable if loader else None,
+        step_ms=step_ms,
+        input_wait_share=steps.input_wait_share,
+        batch_bytes=batch_bytes if batch_bytes >= _LEAST_BATCH_BYTES else None,
+        batch_cpu_ms=cpu_ms or None,
+        used_gpu=bool(report.gpus),
+    )
+
+
+def as_tests(measurements: Sequence[Measurement]) -> list[StorageTest]:
+    """Those meant to be cold come first."""
+    ordered = sorted(
+        measurements,
+        key=lambda m: (m.test.warm, _PATTERNS.index(m.test.pattern), m.test.block_bytes or 0),
+    )
+    return [_as_test(measurement) for measurement in ordered]
+
+
+def _as_test(measurement: Measurement) -> StorageTest:
+    test, tally = measurement.test, measurement.tally
+    return StorageTest(
+        pattern=test.pattern,
+        block_bytes=test.block_bytes,
+        concurrency=test.readers * len(measurement.rank_bytes_per_s),
+        cache=measurement.cache,
+        bytes_per_s=tally.read_bytes / tally.seconds if tally.reads else None,
+        reads_per_s=tally.reads / tally.seconds if tally.reads else None,
+        p50_ms=measurement.p50_ms,
+        p99_ms=measurement.p99_ms,
+        direct=tally.direct,
+        seconds=tally.seconds,
+        reads=tally.reads,
+        throttled_share=tally.throttled_requests / tally.requests if tally.requests else None,
+        cpu_share=min(tally.runnable_s / tally.reader_s, 1) if tally.reads else None,
+    )
+
+
+def find_sweeps(measurements: Sequence[Measurement]) -> list[Sweep]:
+    series: dict[tuple[str, int | None], list[StorageTest]] = {}
+    for test in as_tests([m for m in measurements if m.tally.reads and not m.test.warm]):
+        series.setdefault((test.pattern, test.block_bytes), []).append(test)
+    return [_sweep(tests) for tests in series.values()]
+
+
+def _sweep(tests: list[StorageTest]) -> Sweep:
+    # A test that a cache may have served must not set the peak of those checked cold.
+    tests = [test for test in tests if test.cache == "cold"] or tests
+    peak = max(tests, key=lambda test: test.reads_per_s or 0)
+    enough = _KNEE_SHARE * (peak.reads_per_s or 0)
+    knee = next(test for test in tests if (test.reads_per_s or 0) >= enough)
+    return Sweep(
+        pattern=peak.pattern,
+        block_bytes=peak.block_bytes,
+        peak=peak,
+        knee=None if knee is tests[-1] else knee.concurrency,
+    )
+
+
+def sweep_of(storage: Storage, pattern: str) -> Sweep | None:
+    return next((sweep for sweep in storage.sweeps if sweep.pattern == pattern), None)
+
+
+def is_cpu_bound(sweep: Sweep) -> bool:
+    return (sweep.peak.cpu_share or 0) >= _CPU_BOUND_SHARE
 
 
 def demand_of(job: MeasuredJob, storage: Storage, contents: Contents) -> Demand | None:

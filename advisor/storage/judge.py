@@ -9,10 +9,15 @@ import msgspec
 from stoker.advisor.report.names import KINDS, read_name, speed
 from stoker.advisor.report.schema import Report
 from stoker.advisor.report.storage import Demand, Storage, matching_sweep
-from stoker.advisor.storage.demand import demand_of, stopped_short
-from stoker.advisor.storage.measured import MeasuredJob
+from stoker.advisor.storage.demand import (
+    MeasuredJob,
+    as_tests,
+    demand_of,
+    find_sweeps,
+    is_cpu_bound,
+    stopped_short,
+)
 from stoker.advisor.storage.rules import conclude
-from stoker.advisor.storage.sweeps import as_tests, find_sweeps, is_cpu_bound
 from stoker.advisor.units import amount, counted, number, rate
 from stoker.tools.evidence.storage import OPAQUE_KINDS, Contents, StorageEvidence
 

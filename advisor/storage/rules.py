@@ -17,11 +17,12 @@ from stoker.advisor.report.storage import (
     points,
 )
 from stoker.advisor.storage.demand import (
+    MeasuredJob,
+    is_cpu_bound,
     readers_needed,
     stopped_short,
+    sweep_of,
 )
-from stoker.advisor.storage.measured import MeasuredJob
-from stoker.advisor.storage.sweeps import is_cpu_bound, sweep_of
 from stoker.advisor.units import amount, counted, latency, number, rate
 
 _SMALL_BYTES = 1_000_000

@@ -10,8 +10,13 @@ from stoker.advisor.judging.fixes import FixKind, Need, Ways, alternatives
 from stoker.advisor.judging.judge import Diagnosis, judge
 from stoker.advisor.report.schema import Finding, PlanItem, Report
 from stoker.advisor.report.sizing import Formula, Sizing, Workload
-from stoker.advisor.storage import options
-from stoker.advisor.storage.sizing import RANGE_BYTES, USUAL_WORKERS, size_cluster
+from stoker.advisor.storage.sizing import (
+    ASSUMPTIONS,
+    RANGE_BYTES,
+    USUAL_WORKERS,
+    compare_options,
+    size_cluster,
+)
 from stoker.advisor.units import amount, block, counted, duration, number, rate
 
 _GUIDES = {
@@ -26,9 +31,9 @@ def sizing_report(workload: Workload, assumptions: list[str]) -> Report:
     figures = size_cluster(workload)
     sizing = msgspec.structs.replace(
         figures,
-        options=options.compare(figures),
+        options=compare_options(figures),
         formulas=[Formula(figure=name, working=text) for name, text in _formulas(figures)],
-        assumptions=[*assumptions, *_assumptions(workload), *options.ASSUMPTIONS],
+        assumptions=[*assumptions, *_assumptions(workload), *ASSUMPTIONS],
     )
     findings, plan = judge(_diagnoses(sizing), closing=_storage_advice(sizing))
     return Report(
@@ -126,7 +131,7 @@ def _storage_advice(sizing: Sizing) -> Iterator[PlanItem]:
         packed = size_cluster(msgspec.structs.replace(work, access="shards"))
         eased = [
             after.name
-            for before, after in zip(sizing.options, options.compare(packed), strict=True)
+            for before, after in zip(sizing.options, compare_options(packed), strict=True)
             if (before.fit, after.fit) == ("strained", "good")
         ]
         if eased:

@@ -11,7 +11,7 @@ from stoker.advisor.judging.judge import NOTABLE_SHARE, Diagnosis, judge
 from stoker.advisor.report.data_service import DataService, ServiceDemand
 from stoker.advisor.report.schema import Finding, PlanItem, Report, Setting
 from stoker.advisor.report.stream import Stream
-from stoker.advisor.storage.measured import MeasuredJob
+from stoker.advisor.storage.demand import MeasuredJob
 from stoker.advisor.units import counted, duration, number, rate, size
 from stoker.tools.evidence.data_service import ServiceEvidence, Tally
 

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from stoker.advisor.report.saved import decode_report
-from stoker.tools.storage.page_cache import evict
+from stoker.tools.storage.mounts import evict
 
 # Half is freed, which is more than Stoker's processes take.
 _FRAGMENTED_BYTES = 2**30

@@ -11,7 +11,7 @@ from stoker.advisor.capabilities.base import Context
 from stoker.advisor.capabilities.catalog.streams import STREAM
 from stoker.evals.workloads.kafka_cluster import MockCluster
 from stoker.tools.errors import StokerError, UsageError
-from stoker.tools.streams import kafka_cluster
+from stoker.tools.streams import kafka_watch
 from support import jobs, kafka_doors
 
 FETCH, LIST_OFFSETS, METADATA, OFFSET_FETCH, FIND_COORDINATOR, API_VERSIONS = 1, 2, 3, 9, 10, 18
@@ -132,8 +132,8 @@ def test_a_forbidden_topic(cluster):
 
 @pytest.mark.parametrize(("listens", "message"), [(False, "refused"), (True, "PLAINTEXT")])
 def test_a_port_that_is_closed_or_silent(monkeypatch, listens, message):
-    assert kafka_cluster.CONNECT_TIMEOUT_S + kafka_cluster.REQUEST_TIMEOUT_S < 13
-    monkeypatch.setattr(kafka_cluster, "CONNECT_TIMEOUT_S", 0.7)
+    assert kafka_watch.CONNECT_TIMEOUT_S + kafka_watch.REQUEST_TIMEOUT_S < 13
+    monkeypatch.setattr(kafka_watch, "CONNECT_TIMEOUT_S", 0.7)
     with socket.socket() as port:
         port.bind(("127.0.0.1", 0))
         if listens:
@@ -143,7 +143,7 @@ def test_a_port_that_is_closed_or_silent(monkeypatch, listens, message):
 
 
 def test_brokers_that_go_down_leave_what_was_seen(cluster, monkeypatch):
-    monkeypatch.setattr(kafka_cluster, "REQUEST_TIMEOUT_S", 0.7)
+    monkeypatch.setattr(kafka_watch, "REQUEST_TIMEOUT_S", 0.7)
 
     def fail_once_watched(progress):
         if progress.text.startswith("Reading"):
@@ -204,7 +204,7 @@ def test_tls_works_only_with_the_brokers_certificate(cluster, tmp_path):
 def test_a_slip_in_the_properties_says_what_to_change(
     cluster, tmp_path, monkeypatch, text, message
 ):
-    monkeypatch.setattr(kafka_cluster, "CONNECT_TIMEOUT_S", 1.5)
+    monkeypatch.setattr(kafka_watch, "CONNECT_TIMEOUT_S", 1.5)
     path = write_properties(tmp_path, f"security.protocol={text}")
     with pytest.raises(StokerError, match=message):
         measure(cluster.servers, properties=path)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from stoker.tools.datasets.race import contenders, decoders
-from stoker.tools.datasets.race.contenders.dali import Dali
+from stoker.tools.datasets.race.contenders import Dali
 from support.datasets import (
     contenders_of,
     jpeg,

@@ -4,7 +4,7 @@ import json
 
 from stoker.advisor.diagnosis.judge import judge
 from stoker.tools.evidence.job import JobEvidence, Recording
-from stoker.tools.readers.timelines import closer, read_timeline
+from stoker.tools.readers.timelines import measure, read_timeline
 
 NO_WORKERS = "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"
 WORKERS = "enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__"
@@ -58,7 +58,7 @@ def write_trace(path, events, **header):
 
 
 def read(path):
-    return read_timeline(path, closer.kind_of(path, path.name), path.name)
+    return read_timeline(path, measure.kind_of(path, path.name), path.name)
 
 
 def judged(*paths):

@@ -12,13 +12,12 @@ import msgspec
 
 from stoker.tools.datasets.delta.places import find_table
 from stoker.tools.datasets.delta.table import TableInspection
-from stoker.tools.datasets.extras import require
 from stoker.tools.datasets.inspection import inspect
 from stoker.tools.datasets.recognition import recognise
 from stoker.tools.datasets.store import BUCKET_LIMIT_BYTES, BUCKET_LIMIT_REQUESTS, Say, open_store
 from stoker.tools.datasets.supervision import Request
 from stoker.tools.encoding import encodable
-from stoker.tools.errors import StokerError
+from stoker.tools.errors import StokerError, require
 from stoker.tools.evidence.dataset import DatasetEvidence
 from stoker.tools.storage.objects import Bucket, is_object_url
 

@@ -13,12 +13,10 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from stoker.tools.datasets import loose, pairing
-from stoker.tools.datasets.damage import reading
-from stoker.tools.datasets.formats import Shard
+from stoker.tools.datasets import pairing
+from stoker.tools.datasets.formats import Sample, Shard, make_sample, sample_bytes
 from stoker.tools.datasets.recognition import Selection, recognise, training_split
-from stoker.tools.datasets.samples import Sample, sample_bytes
-from stoker.tools.datasets.store import Say, Store, open_store
+from stoker.tools.datasets.store import Say, Store, open_store, reading
 from stoker.tools.errors import StokerError
 
 MANIFEST = "shards.json"
@@ -83,7 +81,15 @@ def read_samples(
                 with selection.shard_type(store, group[0]) as shard:
                     yield from ((group, sample) for sample in shard.whole_samples())
             else:
-                yield group, loose.read_sample(store, group)
+                yield group, _loose_sample(store, group)
+
+
+def _loose_sample(store: Store, group: Parts) -> Sample:
+    fields = []
+    for name in group:
+        with store.open(name) as file:
+            fields.append((pairing.field_name(name, group[0]), file.read()))
+    return make_sample(group[0], fields)
 
 
 def write_shards(

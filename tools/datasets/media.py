@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import msgspec
 from PIL import Image, UnidentifiedImageError
 
-from stoker.tools.datasets.extras import require
+from stoker.tools.errors import require
 from stoker.tools.evidence.dataset import Audio, Images, Videos
 
 _SUFFIXES = {

@@ -42,6 +42,9 @@ _STRAY_SHARE, _MAX_STRAYS = 0.1, 12
 _COMPARED_TWINS, _AGREEING_SHARE, _ALIKE_FACTOR = 16, 0.8, 0.7
 _MASK_COLORS = 32
 
+LOOSE_FORMAT = "files"
+_PAIRED_SHARE = 0.5
+
 
 class Unpaired(StokerError):
     def __init__(self, cause: str) -> None:
@@ -172,3 +175,19 @@ def _look(content: bytes) -> tuple[object, Any]:
         pass
     array_header = content.partition(b"\n")[0] if content.startswith(b"\x93NUMPY") else None
     return (kind_of(content), len(content) < 100, array_header), 0
+
+
+def without_masks(images: list[str]) -> list[str]:
+    """1.png beside 1.jpg is its mask, where that is the rule and no chance."""
+    pngs = {name for name in images if name[-4:].lower() == ".png"}
+    stems = {name.rpartition(".")[0] for name in images if name not in pngs} if pngs else set()
+    masks = {name for name in pngs if not stems.isdisjoint(_stems(name))}
+    if not masks or len(masks) < _PAIRED_SHARE * max(len(pngs), len(stems)):
+        return images
+    return [name for name in images if name not in masks]
+
+
+def _stems(sidecar: str) -> tuple[str, str]:
+    """Of the sample that it may belong to: 1.seg.png gives 1.seg, and 1."""
+    stem = sidecar.rpartition(".")[0]
+    return stem, stem.rpartition(".")[0]

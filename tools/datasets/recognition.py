@@ -5,10 +5,11 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from stoker.tools.datasets import loose, pairing
+from stoker.tools.datasets import pairing
 from stoker.tools.datasets.formats import Shard, all_formats
 from stoker.tools.datasets.media import SUFFIX_KINDS
 from stoker.tools.datasets.metering import plain_head
+from stoker.tools.datasets.pairing import LOOSE_FORMAT, without_masks
 from stoker.tools.datasets.store import Say, Store, unreadable
 
 _MAX_GROUPS = 24
@@ -35,7 +36,7 @@ class Selection:
 
     @property
     def format(self) -> str:
-        return self.shard_type.format if self.shard_type else loose.FORMAT
+        return self.shard_type.format if self.shard_type else LOOSE_FORMAT
 
 
 def recognise(store: Store, say: Say) -> Selection:
@@ -71,7 +72,7 @@ def recognise(store: Store, say: Say) -> Selection:
         if other in formats or other in SUFFIX_KINDS.values() or weights[other] > weights[kind]
     ]
     if kind == "images":
-        names[kind] = loose.without_masks(names[kind])
+        names[kind] = without_masks(names[kind])
     if not (shard_type := formats.get(kind)):
         say("Matching labels to inputs")
         names[kind] = pairing.without_labels(names[kind])

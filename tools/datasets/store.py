@@ -1,5 +1,6 @@
-"""Where a data set's files are: listed once, then opened by name, and only ever read."""
+"""Lists and opens a data set's files, and tells a damaged file from one that is out of reach."""
 
+import errno
 import io
 import os
 import re
@@ -7,9 +8,11 @@ import stat
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from typing import BinaryIO
 
+from stoker.tools.datasets.metering import LimitReached
 from stoker.tools.errors import StokerError, UsageError
 from stoker.tools.evidence.delta import DELTA_LAKE
 from stoker.tools.storage import patterns
@@ -30,6 +33,8 @@ _DIGITS = re.compile(r"\d+")
 
 # Says what is being done. A call is also the sign of life that shows storage has not stalled.
 Say = Callable[[str], None]
+
+_MAX_PROBLEM_CHARS = 200
 
 
 class Store(ABC):
@@ -220,3 +225,35 @@ def unreadable(path: str, error: OSError) -> StokerError:
 
 def _cut_short(files: int) -> str:
     return f"The listing stopped at its limit, after {files:,} files, so totals are not known."
+
+
+class Damaged(StokerError):
+    def __init__(self, path: str, problem: str) -> None:
+        super().__init__(f"{path} is damaged: {problem}. Write it again, or leave it out.")
+        self.problem = problem
+
+
+def system_cause(error: Exception, *codes: int) -> str | None:
+    """The system's words for one of those error codes, if a library's error quotes them."""
+    return next((text for text in map(os.strerror, codes) if text in str(error)), None)
+
+
+@contextmanager
+def reading(store: Store, name: str) -> Iterator[None]:
+    """Each library has errors of its own for bad bytes, so any that is not the system's counts."""
+    try:
+        yield
+    except (StokerError, LimitReached):
+        raise
+    except (ImportError, MemoryError, NotImplementedError) as error:
+        cause = str(error) or "memory ran out"
+        raise StokerError(f"Stoker cannot read {store.path(name)}: {cause}.") from error
+    except Exception as error:
+        # PyAV's errors are OSErrors too.
+        if isinstance(error, OSError) and error.errno and type(error).__module__ == "builtins":
+            raise unreadable(store.path(name), error) from error
+        if lack := system_cause(error, errno.ENOMEM, errno.EMFILE):
+            raise StokerError(f"Stoker cannot read {store.path(name)}: {lack}.") from error
+        text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        problem = " ".join(text.replace(store.path(name), "").split()).strip(" .:")
+        raise Damaged(store.path(name), problem[:_MAX_PROBLEM_CHARS]) from error

@@ -92,7 +92,7 @@ class Tally(Struct, frozen=True, kw_only=True):
     seconds: float
     reads: int
     read_bytes: int
-    # Reads in each bin of tools/storage/timing.py; scaled up from a sample where reads are fast.
+    # Reads in each bin of tools/storage/reads.py; scaled up from a sample where reads are fast.
     latency_bins: dict[int, float]
     # What the kernel counted as coming from a device or server, and not from its cache.
     fetched_bytes: int

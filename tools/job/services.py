@@ -35,7 +35,7 @@ def _unsharded(trainer: TrainerRecord) -> list[str]:
 def _live_workers(address: str) -> int | None:
     """None where the service has ended with the job, or gRPC is not installed."""
     with suppress(ImportError, StokerError):
-        from stoker.tools.streams.service_survey import survey
+        from stoker.tools.streams.service import survey
 
         if address.startswith("grpc://"):
             workers = survey(address.removeprefix("grpc://"), None)

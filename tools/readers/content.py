@@ -1,16 +1,26 @@
-"""Reads a file's bytes or text, unpacked and within limits."""
+"""Reads a file within limits, gzipped or not, and cleans its text into what the program printed."""
 
+import csv
 import gzip
 import io
 import json
+import math
+import re
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from io import BufferedIOBase
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stoker.tools.errors import StokerError
-from stoker.tools.readers.unpacking import check_size, unpacked
+from stoker.tools.evidence.readings import LogColumns
+
+MAX_UNPACKED_BYTES = 8 * 10**9
+BLOCK_BYTES = 2**20
 
 # Of a longer log, blocks are kept that are evenly spread over it, and its two ends.
 MAX_LOG_CHARS = 16 * 10**6
@@ -21,6 +31,48 @@ _ERROR_BLOCKS = 100
 _LEAST_LINE_CHARS = 100
 # What cannot be read in parts: a profile in JSON or cProfile's own format, or a report.
 MAX_WHOLE_BYTES = 200 * 10**6
+
+# No line of a table or a log that is read is longer, and so no pattern can take long over one.
+MAX_LINE_CHARS = 2000
+NUMBER = r"\d{1,15}(?:[.,]\d{1,15})?(?:[eE][-+]?\d{1,2})?"
+
+_TERMINAL_CODE = re.compile(r"\x1b(?:\[[0-?]{0,40}[ -/]?[@-~]|\][^\x07\x1b\n]{0,300}\x07|\(B)")
+_PLAIN = {"\r\n": "\n", "\r": "\n"} | dict.fromkeys("\xa0\u2007\u2009\u202f", " ")
+_INVISIBLE = dict.fromkeys("\ufeff\u200b\x1a\0\b", "")
+# What quoting, `docker logs -t`, `srun --label` and torchrun put before every line.
+_LABELS = re.compile(
+    r"(?:> ?){0,3}(?:\d{4}-\d\d-\d\dT[\d:.]+Z )?(?: {0,4}\d{1,5}: )?(?:\[[a-z]+\d+\]: ?){0,2}"
+)
+_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+_GROUPED = re.compile(r"[1-9]\d{0,2}(?:[,.' ]\d{3})+")
+
+
+def is_gzipped(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == b"\x1f\x8b"
+
+
+def check_size(count_bytes: int, name: str) -> None:
+    if count_bytes > MAX_UNPACKED_BYTES:
+        raise StokerError(
+            f"{name} is over the limit of {MAX_UNPACKED_BYTES / 10**9:g} GB unpacked. "
+            "Profile fewer steps: ten are enough."
+        )
+
+
+@contextmanager
+def unpacked(path: Path, name: str) -> Iterator[BufferedIOBase]:
+    """Faults in reading become StokerErrors, wherever in the block they come."""
+    try:
+        check_size(path.stat().st_size, name)
+        with gzip.open(path) if is_gzipped(path) else path.open("rb") as file:
+            yield file
+    except EOFError as error:
+        raise StokerError(f"{name} is cut off: its gzip data ends early. Copy it again.") from error
+    except (zlib.error, gzip.BadGzipFile) as error:
+        raise StokerError(f"{name} has damaged gzip data ({error}). Copy it again.") from error
+    except OSError as error:
+        raise StokerError(f"Cannot read {name}: {error.strerror}.") from error
 
 
 class Log(NamedTuple):
@@ -94,3 +146,87 @@ def _has_error(block: str) -> bool:
 
 def _weight(block: str) -> int:
     return max(len(block), _LEAST_LINE_CHARS * block.count("\n"))
+
+
+class UnknownKind(StokerError):
+    """In a folder, such a file is passed over."""
+
+
+@dataclass(frozen=True)
+class Document:
+    name: str
+    text: str
+    # Those that the user named.
+    columns: LogColumns = field(default_factory=LogColumns)
+
+    @classmethod
+    def of(cls, name: str, text: str, columns: LogColumns) -> "Document":
+        text = _TERMINAL_CODE.sub("", text)
+        for odd, plain in (_INVISIBLE | _PLAIN).items():
+            text = text.replace(odd, plain)
+        return cls(name, text, columns)
+
+    @cached_property
+    def labelled_lines(self) -> list[str]:
+        return [line[:MAX_LINE_CHARS] for line in self.text.split("\n") if line.strip()]
+
+    @cached_property
+    def lines(self) -> list[str]:
+        """Stripped of labels and of spaces at their ends. None is blank."""
+        labels = map(_LABELS.match, self.labelled_lines)
+        return [line for label in labels if label and (line := label.string[label.end() :].strip())]
+
+    @cached_property
+    def _lowercase(self) -> str:
+        return self.text.lower()
+
+    def mentions(self, *patterns: str) -> bool:
+        """Whether any is found in the lowercase text. One that starts with a literal is quick."""
+        return any(re.search(pattern, self._lowercase) for pattern in patterns)
+
+    def json_objects(self, what: str) -> Iterator[Any]:
+        """Those that start a line, whatever stands around them."""
+        end = 0
+        for start in re.finditer(r'(?m)^[ \t]{0,8}(?=\{\s{0,80}")', self.text):
+            if start.end() < end:
+                continue
+            try:
+                value, end = json.JSONDecoder().raw_decode(self.text, start.end())
+            except ValueError as error:
+                raise self.fault(f"is {what} that is cut off or damaged ({error})") from error
+            except RecursionError as error:
+                raise self.fault("nests too deeply to be read") from error
+            yield value
+
+    def skipped_rows(self, count: int) -> list[str]:
+        gap = f"Rows of {self.name} that are cut off or damaged were left out: {count}."
+        return [gap] if count else []
+
+    def fault(self, cause: str) -> StokerError:
+        return StokerError(f"{self.name} {cause}.")
+
+
+def zeroed(line: str) -> str:
+    """Return the line with 0 for each digit, as a key to what lines of one make have in common."""
+    return line.encode(errors="replace").translate(_ZEROS).decode()
+
+
+def csv_cells(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    return [cell.strip() for cell in cells]
+
+
+@lru_cache(4096)
+def number(word: str) -> float | None:
+    """A figure with a decimal point or comma. None for N/A, a dash or anything else."""
+    if not re.fullmatch(NUMBER, word := word.strip()):
+        return None
+    value = float(word.replace(",", "."))
+    return value if math.isfinite(value) else None
+
+
+def whole_number(word: str) -> int | None:
+    """A count, whose separators can only group thousands. pandas may add ".0" to it."""
+    word = word.strip().removesuffix(".0")
+    digits = re.sub(r"\D", "", word) if _GROUPED.fullmatch(word) else word
+    return int(digits) if re.fullmatch(r"[0-9]{1,18}", digits) else None

@@ -12,14 +12,21 @@ from stoker.tools.evidence.job import JobEvidence, Recording
 from stoker.tools.evidence.processes import ProcessRecord
 from stoker.tools.evidence.readings import LogColumns
 from stoker.tools.job.recording import decode_record
-from stoker.tools.readers import content
-from stoker.tools.readers.formats import SERIES, WHOLE_FILE, formats
-from stoker.tools.readers.logs import events
+from stoker.tools.readers.content import (
+    Document,
+    Log,
+    UnknownKind,
+    as_text,
+    read_log,
+    read_whole,
+    text_blocks,
+    unpacked,
+)
+from stoker.tools.readers.formats import WHOLE_FILE, formats
+from stoker.tools.readers.formats.cprofile import is_pstats, read_pstats
 from stoker.tools.readers.logs.choice import NEEDED
-from stoker.tools.readers.pstats_file import is_pstats, read_pstats
-from stoker.tools.readers.text import Document, UnknownKind
+from stoker.tools.readers.logs.table import is_events, scalar_blocks
 from stoker.tools.readers.timelines import HEAD_BYTES, timeline_kind
-from stoker.tools.readers.unpacking import unpacked
 
 PROBE = "stoker_probe"
 REPORT = "stoker_report"
@@ -73,20 +80,20 @@ def read_file(
     if kind := timeline_kind(head, name):
         return Read(name, kind)
     if is_pstats(head):
-        return Read(name, "cprofile", [read_pstats(content.read_whole(path, name), name)])
+        return Read(name, "cprofile", [read_pstats(read_whole(path, name), name)])
     causes = [why for magic, why in _UNREAD_SIGNATURES.items() if re.match(magic, head, re.DOTALL)]
     causes += [why for suffix, why in _UNREAD_SUFFIXES.items() if name.endswith(suffix)]
     if causes:
         raise UnknownKind(f"{name} {causes[0].format(name=shlex.quote(name))}")
-    start = content.as_text(head)
-    if events.is_events(head):
-        log = content.read_log(path, name, partial(events.scalar_blocks, name=name), on_progress)
+    start = as_text(head)
+    if is_events(head):
+        log = read_log(path, name, partial(scalar_blocks, name=name), on_progress)
     elif start.count("\0") + start.count("\ufffd") > max(len(start) / 5, 8):
         raise UnknownKind(f"{name} is a binary file of no known kind. {_KNOWN_KINDS}")
     elif re.match(r'\s*\{\s*"(?!sysstat")', start) and not re.match(r"\s*\{.*\}\s*\n\s*\{", start):
-        log = content.Log(content.as_text(content.read_whole(path, name)))
+        log = Log(as_text(read_whole(path, name)))
     else:
-        log = content.read_log(path, name, partial(content.text_blocks, head=head), on_progress)
+        log = read_log(path, name, partial(text_blocks, head=head), on_progress)
     read = read_text(log.text, name, columns, log.ends)
     if log.ends:
         gap = (
@@ -130,11 +137,11 @@ def read_text(
     faults = []
     for kind, reader in formats().items():
         try:
-            if evidence := reader.read(document if kind in SERIES else unbroken):
+            if evidence := reader.read(document if reader.is_series else unbroken):
                 found[kind] = evidence
         except StokerError as error:
             faults.append(error)
-        if reader.STRENGTH == WHOLE_FILE and (found or faults):
+        if reader.strength == WHOLE_FILE and (found or faults):
             break
     if not found:
         raise faults[0] if faults else _why_unknown(document)

@@ -1,7 +1,8 @@
-"""Describes file systems: a path's mount, local NVMe drives with room, and Lustre's figures."""
+"""Describes file systems: mounts, local NVMe drives, Lustre's figures and the page cache."""
 
 import os
 import re
+import resource
 import shutil
 import subprocess
 from collections import Counter
@@ -10,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
-from stoker.tools.evidence.storage import CacheDisk, Mount, StorageKind
+from stoker.tools.evidence.storage import OPAQUE_KINDS, Cache, CacheDisk, Mount, StorageKind
 
 MOUNTINFO = Path("/proc/self/mountinfo")
 SYSFS = Path("/sys")
@@ -34,6 +35,9 @@ _REMOTE_MODELS = re.compile(r"Elastic Block Store|nvme_card-pd|MSFT NVMe Acceler
 _LUSTRE_TIMEOUT_S = 3
 _LUSTRE_PARAMETERS = ("llite.*.stats", "llite.*.read_ahead_stats", "osc.*.stats", "mdc.*.stats")
 _LUSTRE_COUNTER = re.compile(r"(\S.*?)\s+(\d+) samples(?: \[(\w+)\](?: \d+ \d+ (\d+))?)?")
+
+_COLD_SHARE, _WARM_SHARE = 0.9, 0.1
+_INBLOCK_BYTES = 512
 
 
 class MountLine(NamedTuple):
@@ -153,3 +157,22 @@ def _output(*command: str) -> str:
         ).stdout
     except (OSError, subprocess.TimeoutExpired):
         return ""
+
+
+def evict(descriptor: int, offset: int, length: int) -> None:
+    os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_DONTNEED)
+
+
+def fetched_bytes() -> int:
+    """What the kernel has fetched for this process from a device or a server."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock * _INBLOCK_BYTES
+
+
+def cache_state(mount: Mount, meant_warm: bool, fetched_share: float) -> Cache:
+    """Goes by the share of the bytes read that were fetched. Unlike mincore, that needs no right
+    to write the file, and it sees through holes and through an O_DIRECT that is quietly ignored."""
+    if mount.kind == "memory" or (meant_warm and fetched_share <= _WARM_SHARE):
+        return "warm"
+    if not meant_warm and mount.kind not in OPAQUE_KINDS and fetched_share >= _COLD_SHARE:
+        return "cold"
+    return "unknown"

@@ -1,18 +1,24 @@
-"""Runs the read tests, on one rank or on all of a launch at once."""
+"""Runs the read tests, on one rank or on all of a launch at once.
 
+Only a child process touches the storage, so that a stalled mount cannot hang Stoker. It forks a
+process for each reader: threads would share one interpreter lock, and measure that.
+"""
+
+import gc
 import math
 import os
 import socket
 import threading
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
-from stoker.tools.children import Cancelled, Child, Died, Silent
+from stoker.tools.children import Cancelled, Child, Died, Silent, beat
 from stoker.tools.errors import StokerError
 from stoker.tools.evidence.storage import (
     Lustre,
@@ -25,12 +31,12 @@ from stoker.tools.evidence.storage import (
     Tally,
 )
 from stoker.tools.storage import mounts
+from stoker.tools.storage.mounts import cache_state
 from stoker.tools.storage.objects import is_object_url
-from stoker.tools.storage.page_cache import cache_state
 from stoker.tools.storage.peers import Launch, Peers
+from stoker.tools.storage.reads import ReaderSlot, add_up, percentile_ms, time_reads
 from stoker.tools.storage.schedule import Request, Schedule, allot, schedule
-from stoker.tools.storage.timing import add_up, percentile_ms
-from stoker.tools.storage.worker import Assignment
+from stoker.tools.storage.sources import BucketSource, Folder, Source
 
 # Slow storage overruns each test. This much is allowed for that, and for the survey.
 _OVERRUN_S = 9.0
@@ -39,6 +45,9 @@ _LEAST_TIME_SHARE = 0.3
 STALL_S = 15.0
 # Longer than a client's own time-outs, whose errors say more.
 _BUCKET_STALL_S = 25.0
+
+_WAKE_NS = 500_000
+_REHEARSED_READS = 300
 
 
 def measure_storage(
@@ -64,7 +73,7 @@ class _Worker(Child):
     """The process that reads, which is given up on when storage stops answering."""
 
     def __init__(self, target: str, cancelled: threading.Event) -> None:
-        super().__init__("stoker.tools.storage.worker:serve")
+        super().__init__(f"{__name__}:serve")
         self._target, self._cancelled = target, cancelled
 
     def ask(self, message: object) -> Any:
@@ -195,3 +204,108 @@ class _Session:
             max_requests=self._request.max_requests,
             max_bytes=self._request.max_bytes,
         )
+
+
+class Assignment(NamedTuple):
+    target: str
+    rank: int
+    ranks: int
+    max_requests: int
+    max_bytes: int
+
+
+def serve(stoker: Connection) -> None:
+    """Answers an assignment with a survey, each test with None once ready, then with a tally."""
+    assignment: Assignment = stoker.recv()
+    with _explaining_errors(assignment.target):
+        source: Source
+        if is_object_url(assignment.target):
+            source = BucketSource(assignment.target, assignment.max_requests, assignment.max_bytes)
+            bucket = source.bucket
+            spent = (bucket.requests, bucket.requested_bytes, bucket.throttled_requests)
+        else:
+            source, spent = Folder(assignment.target), (0, 0, 0)
+        stoker.send((source.survey, spent))
+        gc.disable()  # a collection would copy every page into each reader
+        while True:
+            test = stoker.recv()
+            tally = _run_readers(source, test, assignment, stoker)
+            source.advance(test, tally, assignment.ranks)
+            stoker.send(tally)
+
+
+def _run_readers(
+    source: Source, test: ReadTest, assignment: Assignment, stoker: Connection
+) -> Tally:
+    readers: dict[int, Connection] = {}
+    for number in range(test.readers):
+        ours, theirs = Pipe()
+        if not (pid := os.fork()):
+            try:
+                for inherited in (ours, *readers.values()):
+                    inherited.close()
+                slot = ReaderSlot(
+                    number * assignment.ranks + assignment.rank, test.readers * assignment.ranks
+                )
+                with _explaining_errors(assignment.target):
+                    _run_reader(source, test, slot, theirs)
+            except StokerError as error:
+                theirs.send(error)
+            finally:
+                os._exit(0)
+        theirs.close()
+        readers[pid] = ours
+    for reader in readers.values():
+        _answer(reader)
+    stoker.send(None)
+    stoker.recv()
+    # A little ahead, or the first readers would keep the CPU from waking the last.
+    started_ns = time.monotonic_ns() + test.readers * _WAKE_NS
+    for reader in readers.values():
+        reader.send(started_ns)
+    tallies = [_answer(reader) for reader in readers.values()]
+    for pid, reader in readers.items():
+        reader.close()
+        os.waitpid(pid, 0)
+    return add_up(tallies)
+
+
+def _run_reader(source: Source, test: ReadTest, slot: ReaderSlot, worker: Connection) -> None:
+    reader = source.reader(test, slot)
+    is_local = source.survey.mount.kind in ("local", "overlay", "memory")
+    # A rehearsal, so that the page faults which follow a fork are not timed.
+    time_reads(iter(range(_REHEARSED_READS)), 1, time.monotonic_ns(), is_local)
+    worker.send(None)
+    started_ns = worker.recv()
+    time.sleep(max(started_ns - time.monotonic_ns(), 0) / 1e9)
+    tally = time_reads(reader.reads, test.seconds, started_ns, is_local)
+    # Reporting and exiting would take CPU time from those that still read.
+    time.sleep(test.readers * _WAKE_NS / 1e9)
+    worker.send(reader.completed(tally))
+    worker.poll(None)
+
+
+def _answer(reader: Connection) -> Any:
+    try:
+        answer = reader.recv()
+    except EOFError:
+        raise StokerError("A reader was killed. Try a lower --concurrency or --block.") from None
+    if isinstance(answer, StokerError):
+        raise answer
+    beat()
+    return answer
+
+
+@contextmanager
+def _explaining_errors(target: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        advice = {
+            FileNotFoundError: "Check the path, and that its file system is mounted.",
+            NotADirectoryError: "Name a folder or a regular file.",
+            PermissionError: "Run as a user who may read it.",
+        }.get(type(error), "Check the storage and its mount.")
+        raise StokerError(
+            f"Cannot read {error.filename or target}: {error.strerror}. {advice}"
+        ) from error

@@ -1,28 +1,223 @@
-"""Measures a tf.data service: asks it about itself, then reads from it in a process of its own."""
+"""Measures a tf.data service: asks it about itself, then reads from it in a child process.
 
+The questions change nothing, and go by gRPC: TensorFlow's own client takes seconds to import, and
+retries a dead address for an hour. The child reads with that client, as a job would.
+"""
+
+import math
 import os
 import re
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from multiprocessing.connection import Connection
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
+import grpc
+import msgspec
 from msgspec.structs import replace
 
 from stoker.tools.children import Cancelled, Child, Died, Silent
-from stoker.tools.datasets.extras import require
-from stoker.tools.errors import StokerError, UsageError
-from stoker.tools.evidence.data_service import ServiceEvidence
-from stoker.tools.streams.service_reader import LEAVE_WITHIN_S, Message
-from stoker.tools.streams.service_survey import survey
+from stoker.tools.errors import StokerError, UsageError, require
+from stoker.tools.evidence.data_service import ServiceEvidence, ServiceWorker, Tally
+from stoker.tools.protobufs import declare
+
+ANSWER_WITHIN_S = 4.0
+MAX_WORKERS = 2048
+_ASKED_AT_ONCE = 1024
+_DISPATCHER = "/tensorflow.data.DispatcherService"
+_WORKER = "/tensorflow.data.WorkerService"
+
+MESSAGES = declare(
+    Workers={"workers": (1, "repeated Worker")},
+    Worker={"address": (1, "bytes")},
+    Tasks={"tasks": (1, "repeated bytes")},
+    DatasetId={"dataset_id": (1, "string")},
+    MetadataReply={"metadata": (1, "Metadata")},
+    Metadata={"element_spec": (1, "bytes")},
+)
+
+# The name is fixed, so that the dispatcher keeps one registration however often it is measured.
+SYNTHETIC_ID = "stoker-synthetic-1"
+SYNTHETIC_BYTES = 10**6
+LEAVE_WITHIN_S = 3
+_TALLY_EVERY_S = 0.05
 
 IMPORT_WITHIN_S = 120
 # A real pipeline may first fill a shuffle buffer.
 FIRST_ELEMENT_WITHIN_S = 60
 FIRST_SYNTHETIC_WITHIN_S = 10
 _NOISE = re.compile(r"\{\{.*?\}\} ?|\[\[.*|\[Op:.*|Additional GRPC error.*", re.DOTALL)
+
+
+def survey(address: str, dataset_id: str | None) -> list[ServiceWorker]:
+    """Raises unless there is something to read, and a worker to read it from."""
+    try:
+        listed = _ask(address, f"{_DISPATCHER}/GetWorkers", "Workers").workers
+    except grpc.RpcError as error:
+        raise StokerError(_why_no_dispatcher(address, error)) from error
+    if dataset_id is not None:
+        _check_dataset(address, dataset_id)
+    if not listed:
+        raise StokerError(
+            f"The dispatcher at {address} has no workers. Start a WorkerServer with that "
+            "dispatcher_address."
+        )
+    if len(listed) > MAX_WORKERS:
+        raise StokerError(f"{address} lists {len(listed):,} workers. The limit is {MAX_WORKERS:,}.")
+    # A dispatcher lists every worker that ever registered.
+    with ThreadPoolExecutor(_ASKED_AT_ONCE) as pool:
+        workers = list(pool.map(_worker, (w.address.decode(errors="replace") for w in listed)))
+    if all(worker.tasks is None for worker in workers):
+        raise StokerError(
+            f"No worker of the dispatcher at {address} answers; the first of {len(workers)} is "
+            f"{workers[0].address[:200]}. Check that they run, and that each one's worker_address "
+            "can be reached from here: by default it is localhost."
+        )
+    return workers
+
+
+def _ask(address: str, method: str, reply: str, request: bytes = b"") -> Any:
+    with grpc.insecure_channel(f"dns:///{address}") as channel:
+        call: Callable[..., Any] = channel.unary_unary(
+            method, response_deserializer=MESSAGES[reply].FromString
+        )
+        return call(request, timeout=ANSWER_WITHIN_S)
+
+
+def _worker(address: str) -> ServiceWorker:
+    try:
+        tasks = len(_ask(address, f"{_WORKER}/GetWorkerTasks", "Tasks").tasks)
+    except grpc.RpcError:
+        tasks = None
+    return ServiceWorker(address=address, tasks=tasks)
+
+
+def _why_no_dispatcher(address: str, error: Any) -> str:
+    check = "Check the host and port against the DispatchServer's target."
+    if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+        return f"No dispatcher answered at {address} within {ANSWER_WITHIN_S:g} s. {check}"
+    if error.code() == grpc.StatusCode.UNAVAILABLE:
+        cause = str(error.details()).rpartition("last error: ")[2][:200].rstrip(".")
+        return f"No dispatcher can be reached at {address} ({cause}). {check}"
+    if _worker(address).tasks is not None:
+        return f"{address} is a tf.data worker, not its dispatcher. {check}"
+    return f"The server at {address} is no tf.data dispatcher ({error.code().name}). {check}"
+
+
+def _check_dataset(address: str, dataset_id: str) -> None:
+    request = MESSAGES["DatasetId"](dataset_id=dataset_id).SerializeToString()
+    try:
+        reply = _ask(address, f"{_DISPATCHER}/GetDataServiceMetadata", "MetadataReply", request)
+    except grpc.RpcError as error:
+        if error.code() != grpc.StatusCode.NOT_FOUND:
+            raise StokerError(
+                f"The dispatcher at {address} did not describe data set {dataset_id!r} "
+                f"({error.code().name}). Leave the ID out, to measure the transport."
+            ) from error
+        raise StokerError(
+            f"The dispatcher at {address} has no data set {dataset_id!r}. Give the ID that "
+            "register_dataset returned. Unnamed ones, and those of distribute, count up from 1000."
+        ) from error
+    if not reply.metadata.element_spec:
+        raise StokerError(
+            f"Data set {dataset_id!r} was registered inside a graph, so the dispatcher does not "
+            "know its elements' types. Register it in eager mode."
+        )
+
+
+class Message(msgspec.Struct):
+    """An empty one says that TensorFlow has been imported."""
+
+    tally: Tally | None = None
+    element_lengths: list[int] = []
+    # The last message, once the dispatcher has been told. Killed sooner, the reader would leave
+    # its job's tasks on the workers.
+    has_left: bool = False
+    ran_out: bool = False
+    failure: str | None = None
+
+
+def _register_synthetic(tf: Any, url: str) -> None:
+    """Random bytes, which compress no better than decoded images, made once by each worker."""
+
+    def noise(seed: Any) -> Any:
+        values = tf.random.stateless_uniform([SYNTHETIC_BYTES], [seed, 0], 0, 256, tf.int32)
+        return tf.cast(values, tf.uint8)
+
+    dataset = tf.data.Dataset.range(1).map(noise).cache().repeat()
+    tf.data.experimental.service.register_dataset(url, dataset, dataset_id=SYNTHETIC_ID)
+
+
+def _size_and_lengths(tf: Any, element: Any) -> tuple[Any, Any]:
+    def size(tensor: Any) -> Any:
+        if tensor.dtype == tf.string:
+            return tf.reduce_sum(tf.cast(tf.strings.length(tensor), tf.int64))
+        return tf.size(tensor, tf.int64) * tensor.dtype.size
+
+    def length(part: Any) -> Any:
+        if isinstance(part, tf.RaggedTensor):
+            return part.nrows(tf.int64)
+        return tf.concat([tf.shape(part, tf.int64), [0]], 0)[0]
+
+    tensors = filter(tf.is_tensor, tf.nest.flatten(element, expand_composites=True))
+    lengths = [length(part) for part in tf.nest.flatten(element) if tf.is_tensor(part)]
+    return tf.add_n(list(map(size, tensors))), tf.stack(lengths)
+
+
+def _read(
+    url: str, dataset_id: str | None, stop: threading.Event, send: Callable[[Message], None]
+) -> bool:
+    """Returns whether the data set ran out. Its iterator's end releases the job."""
+    import tensorflow as tf
+
+    send(Message())
+    service = tf.data.experimental.service
+    if not dataset_id:
+        _register_synthetic(tf, url)
+    # With no job_name the job is new, and shares nothing with any other. One with dynamic sharding
+    # would never be collected.
+    dataset = service.from_dataset_id(service.ShardingPolicy.OFF, url, dataset_id or SYNTHETIC_ID)
+    sizes = dataset.map(lambda *element: _size_and_lengths(tf, element))
+    began_s, began_cpu_s, told_s, total_bytes = time.monotonic(), time.process_time(), -math.inf, 0
+    distinct: list[int] = []
+    untold = None
+    for count, (size, lengths) in enumerate(sizes, 1):
+        total_bytes += int(size)
+        seconds, cpu_s = time.monotonic() - began_s, time.process_time() - began_cpu_s
+        distinct = distinct or sorted(set(lengths.numpy().tolist()))
+        untold = Tally(seconds=seconds, elements=count, bytes=total_bytes, cpu_s=cpu_s)
+        if stop.is_set():
+            break
+        if seconds - told_s >= _TALLY_EVERY_S:
+            send(Message(untold, distinct))
+            told_s, untold = seconds, None
+    if untold:
+        send(Message(untold, distinct))
+    return not stop.is_set()
+
+
+def serve(stoker: Connection) -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a job may be training on these GPUs
+    url, dataset_id = stoker.recv()
+    stop = threading.Event()
+
+    def stop_when_asked_or_orphaned() -> None:
+        stoker.poll(None)
+        stop.set()
+        time.sleep(LEAVE_WITHIN_S)
+        os._exit(0)
+
+    threading.Thread(target=stop_when_asked_or_orphaned, daemon=True).start()
+    try:
+        last = Message(has_left=True, ran_out=_read(url, dataset_id, stop, stoker.send))
+    except Exception as error:
+        last = Message(has_left=True, failure=f"{type(error).__name__}: {error}")
+    stoker.send(last)  # only now has an error's traceback let go of the iterator
 
 
 def parse_url(url: str) -> tuple[str, str | None]:
@@ -52,7 +247,7 @@ def measure_service(
     )
     require("Reading from a tf.data service", "tensorflow", extra="tensorflow")
     progress("Loading TensorFlow")
-    with closing(Child("stoker.tools.streams.service_reader:serve")) as reader:
+    with closing(Child(f"{__name__}:serve")) as reader:
         reader.send((f"grpc://{address}", dataset_id))
         found = _listen(found, _messages(reader, found, seconds, progress, cancelled), progress)
     if not found.tallies:

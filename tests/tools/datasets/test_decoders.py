@@ -13,12 +13,11 @@ import pytest
 from msgspec.structs import replace
 from PIL import Image
 
-from stoker.advisor.datasets import decoder_ranking
+from stoker.advisor.datasets import ranking
 from stoker.advisor.views import dataset as dataset_view
 from stoker.evals.workloads.delta_tables import append
-from stoker.tools.datasets.race import contender_process, contenders, decoders, pictures
-from stoker.tools.datasets.race.contenders.pillow import Pillow
-from stoker.tools.datasets.race.contenders.torchvision import Torchvision
+from stoker.tools.datasets.race import contenders, decoders
+from stoker.tools.datasets.race.contenders import Pillow, Torchvision
 from stoker.tools.datasets.recognition import recognise
 from stoker.tools.datasets.store import open_store
 from stoker.tools.errors import StokerError, UsageError
@@ -76,7 +75,7 @@ def plant(tmp_path_factory, monkeypatch):
 
 def drawn(path, size=32):
     store = open_store(str(path), lambda _: None)
-    return pictures.draw(store, recognise(store, lambda _: None), size, lambda _: None)
+    return decoders.draw(store, recognise(store, lambda _: None), size, lambda _: None)
 
 
 def contender(name, figures):
@@ -86,7 +85,7 @@ def contender(name, figures):
 
 def ranked(codec="jpeg", **rivals):
     paces = {"pillow": (100, 95, 105, 0.01), **rivals}
-    return decoder_ranking.rank_contenders(
+    return ranking.rank_contenders(
         DecoderRaceEvidence(
             images=32,
             codecs={codec: 32},
@@ -208,13 +207,13 @@ def test_a_hung_contender_is_ended(tmp_path, enter, plant, monkeypatch):
     plant("cv2", FAULTY_OPENCV.format(fault="time.sleep(600)"))
     write_images(tmp_path, 2)
     enter("opencv", "pillow")
-    load = contender_process.ContenderProcess.load
+    load = contenders.ContenderProcess.load
 
     def load_with_a_limit(process, *values):
-        monkeypatch.setattr(contender_process, "ANSWER_LIMIT_S", 30 * (process.name == "pillow"))
+        monkeypatch.setattr(contenders, "ANSWER_LIMIT_S", 30 * (process.name == "pillow"))
         return load(process, *values)
 
-    monkeypatch.setattr(contender_process.ContenderProcess, "load", load_with_a_limit)
+    monkeypatch.setattr(contenders.ContenderProcess, "load", load_with_a_limit)
     found = contenders_of(raced_decoders(tmp_path))
     assert "it hung" in found["opencv"].reason
     assert found["pillow"].pace
@@ -249,10 +248,10 @@ def test_images_are_drawn_from_shards(tmp_path, format):
 
 def test_the_sample_is_bounded(tmp_path, monkeypatch):
     write_images(tmp_path, 12)
-    monkeypatch.setattr(pictures, "MAX_IMAGES", 10)
+    monkeypatch.setattr(decoders, "MAX_IMAGES", 10)
     assert len(drawn(tmp_path)[0]) == 10
     assert len(drawn(tmp_path, size=10_000)[0]) == 2
-    monkeypatch.setattr(pictures, "MAX_DECODED_PIXELS", 100)
+    monkeypatch.setattr(decoders, "MAX_DECODED_PIXELS", 100)
     assert drawn(tmp_path)[0] == []
 
 
@@ -290,12 +289,12 @@ def test_misuse(tmp_path, values):
 def test_a_gap_within_noise_is_no_gain(opencv, speedup):
     race = ranked(opencv=opencv)
     assert (race.fastest, race.speedup_over_pillow) == ("opencv", speedup)
-    assert ("within noise of Pillow" in decoder_ranking.outcome(race)) == (speedup is None)
-    assert not list(decoder_ranking.gaps(race))
+    assert ("within noise of Pillow" in ranking.decoder_outcome(race)) == (speedup is None)
+    assert not list(ranking.decoder_gaps(race))
     crowded = replace(race, contenders=[contender("pillow", (40, 35, 45, 0.01))])
-    assert "only 40% of a core" in next(decoder_ranking.gaps(crowded))
+    assert "only 40% of a core" in next(ranking.decoder_gaps(crowded))
     assert ("cv2.imdecode" if speedup else "Keep Pillow") in next(
-        decoder_ranking.advice(race)
+        ranking.decoder_advice(race)
     ).action
 
 
@@ -310,6 +309,6 @@ def test_a_gap_within_noise_is_no_gain(opencv, speedup):
 )
 def test_the_gpu_is_advised_only_for_what_it_decodes_and_after_the_cpu(codec, opencv, advised):
     race = ranked(codec, opencv=opencv, dali_mixed=(900, 890, 910, 0.001))
-    *plan, _ = decoder_ranking.advice(race)
+    *plan, _ = ranking.decoder_advice(race)
     assert all(words in item.action for words, item in zip(advised, plan, strict=True))
-    assert "a whole GPU" in next(decoder_ranking.gaps(race))
+    assert "a whole GPU" in next(ranking.decoder_gaps(race))

@@ -12,7 +12,7 @@ import pytest
 
 from stoker.advisor.views import dataset as dataset_view
 from stoker.evals.workloads.delta_tables import TABLES, add_file, append, commit, rows
-from stoker.tools.datasets.delta import growth, live, log, snapshot
+from stoker.tools.datasets.delta import log, snapshot
 from support.datasets import inspected, jpeg
 from support.delta import advised_calls, copy, planted, run_advice  # noqa: F401
 from support.jobs import causes, contents, read_report, stoker
@@ -188,7 +188,7 @@ def test_a_backfill_is_no_growth():
 
     backfill = [change(second, 10**9) for second in (1, 2, 3)]
     hourly = [change(3 + 3600 * hour, 3600) for hour in (1, 2, 3)]
-    assert growth.growth_of(backfill + hourly).bytes_per_s == 1
+    assert log.growth_of(backfill + hourly).bytes_per_s == 1
 
 
 def test_a_log_without_statistics_gives_no_rows_a_second(tmp_path):
@@ -216,7 +216,7 @@ def test_a_cleaned_log_and_a_half_written_checkpoint(copy):
 
 
 def test_the_scan_is_bounded(planted, monkeypatch):
-    monkeypatch.setattr(live, "_SCAN_LIMIT_S", 0)
+    monkeypatch.setattr(snapshot, "_SCAN_LIMIT_S", 0)
     assert inspected(planted("healthy")).dataset.delta.scan.files == 1
 
 

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from stoker.advisor.agent.constraints import read_limits
-from stoker.tools.datasets import conversion, store, survey
+from stoker.tools.datasets import conversion, inspection, store
 from stoker.tools.datasets.recognition import recognise
 from support.datasets import (
     WRITERS,
@@ -200,8 +200,8 @@ def test_validation_shards_do_not_count(tmp_path):
 def test_counts_from_a_sample_are_marked_as_estimates(tmp_path, monkeypatch):
     for number in range(8):
         write_tar(tmp_path / f"{number}.tar.gz", [noise(20_000, n) for n in range(20)], "w:gz")
-    monkeypatch.setattr(survey, "MAX_OPENED_FILES", 2)
-    monkeypatch.setattr(survey, "_LOCAL_BUDGET_BYTES", 400_000)
+    monkeypatch.setattr(inspection, "MAX_OPENED_FILES", 2)
+    monkeypatch.setattr(inspection, "_LOCAL_BUDGET_BYTES", 400_000)
     report = inspected(tmp_path)
     assert report.dataset.samples == pytest.approx(160, rel=0.1)
     assert report.dataset.estimated == ["samples"]

@@ -18,17 +18,15 @@ import pytest
 from rich.console import Console
 
 from stoker.advisor.capabilities.base import Context
-from stoker.advisor.datasets.ranking import advice, rank_entrants
+from stoker.advisor.datasets.ranking import format_advice, rank_entrants
 from stoker.advisor.report import saved
 from stoker.advisor.views.export import report_view
 from stoker.tools.datasets.child import gather
-from stoker.tools.datasets.damage import reading
-from stoker.tools.datasets.race import formats, original
+from stoker.tools.datasets.race import formats
 from stoker.tools.datasets.race.passes import FormatTimings, Pass, shuffle_quality
-from stoker.tools.datasets.race.recipes import convert_parquet
-from stoker.tools.datasets.recipe_files import recipe_files
+from stoker.tools.datasets.race.recipes import convert_parquet, recipe_files
 from stoker.tools.datasets.recognition import recognise
-from stoker.tools.datasets.store import open_store
+from stoker.tools.datasets.store import open_store, reading
 from stoker.tools.datasets.supervision import RaceRequest, Request, new_scratch
 from stoker.tools.errors import StokerError
 from stoker.tools.evidence.dataset import Entrant, Lap, RaceEvidence
@@ -137,7 +135,7 @@ def test_lmdb_is_written_and_blamed_rightly_under_a_limit_on_address_space(tmp_p
 
 def drawn_and_read_back(location, scratch):
     store = open_store(location, quiet)
-    drawn = original.draw(store, recognise(store, quiet), 2, quiet)
+    drawn = formats.draw(store, recognise(store, quiet), 2, quiet)
     reader = drawn.reader(scratch)
     assert sorted(map(str, reader)) == sorted(map(str, drawn.samples))
     return drawn.samples
@@ -146,7 +144,7 @@ def drawn_and_read_back(location, scratch):
 @pytest.mark.parametrize("format", WRITERS)
 def test_every_format_can_be_the_original(tmp_path, monkeypatch, format):
     write_shards(tmp_path / "data", format, shards=3, samples=12)
-    monkeypatch.setattr(original, "MAX_SAMPLES", 20)
+    monkeypatch.setattr(formats, "MAX_SAMPLES", 20)
     samples = drawn_and_read_back(str(tmp_path / "data"), tmp_path)
     # The start of one shard for each of two workers.
     seeds = [*range(10), *range(12, 22)]
@@ -261,7 +259,7 @@ def test_only_a_clear_and_verified_gain_wins(rate, slowest, same_data, winner):
     # Sound LMDB gains nothing from being written again as LMDB.
     assert rank_entrants(evidence, twin="lmdb").winner == "original"
     race = rank_entrants(evidence)
-    assert (race.winner, advice(race).speedup) == (winner, 3 if winner == "lmdb" else None)
+    assert (race.winner, format_advice(race).speedup) == (winner, 3 if winner == "lmdb" else None)
 
 
 def shuffled(format, cold_rate, warm_rate):

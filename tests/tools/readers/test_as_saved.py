@@ -15,7 +15,7 @@ from stoker.advisor.report.saved import decode_report, encode_report
 from stoker.advisor.views.export import report_view
 from stoker.tools.errors import StokerError
 from stoker.tools.readers.content import as_text
-from stoker.tools.readers.merge import merge
+from stoker.tools.readers.intake import merge
 from stoker.tools.readers.one_file import read_text
 from support.files import SAMPLE_FILES, analyze, analyze_texts, figures, sample
 

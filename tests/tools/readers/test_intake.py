@@ -11,7 +11,7 @@ from stoker.advisor.capabilities.base import Context
 from stoker.advisor.folders import data_folder
 from stoker.advisor.report.saved import encode_report
 from stoker.tools.errors import StokerError
-from stoker.tools.readers import content, listing, parallel
+from stoker.tools.readers import content, intake, listing
 from stoker.tools.readers.timelines import read_timeline
 from support import jobs
 from support.files import SAMPLE_FILES, analyze, analyze_texts, figures, sample
@@ -66,7 +66,7 @@ def test_a_pipe_without_a_writer_does_not_block(tmp_path):
 
 
 def test_a_folder_of_ranks_is_read_in_parallel_and_outranks_a_log(tmp_path, monkeypatch):
-    monkeypatch.setattr(parallel, "WORTH_SHARING_BYTES", 0)
+    monkeypatch.setattr(intake, "WORTH_SHARING_BYTES", 0)
     (tmp_path / "traces").mkdir()
     for rank in (0, 1):
         write_rank(tmp_path / "traces" / f"rank{rank}", rank)
@@ -101,7 +101,7 @@ def test_cancelling_says_so(tmp_path):
 
 
 def test_cancelling_ends_the_readers_and_no_other_process(tmp_path, monkeypatch):
-    monkeypatch.setattr(parallel, "WORTH_SHARING_BYTES", 0)
+    monkeypatch.setattr(intake, "WORTH_SHARING_BYTES", 0)
     os.mkfifo(tmp_path / "endless")
     before = set(psutil.Process().children())
     others = []
@@ -112,7 +112,7 @@ def test_cancelling_ends_the_readers_and_no_other_process(tmp_path, monkeypatch)
 
     entry = listing.Entry(tmp_path / "endless", "endless")
     with pytest.raises(InterruptedError):
-        list(parallel.read_timelines([(entry, "kineto")] * 2, cancel))
+        list(intake.read_timelines([(entry, "kineto")] * 2, cancel))
     left = set(psutil.Process().children()) - before
     others[0].kill()
     others[0].wait()
@@ -120,8 +120,8 @@ def test_cancelling_ends_the_readers_and_no_other_process(tmp_path, monkeypatch)
 
 
 def test_a_killed_reader_loses_only_its_own_trace(tmp_path, monkeypatch):
-    monkeypatch.setattr(parallel, "WORTH_SHARING_BYTES", 0)
-    monkeypatch.setattr(parallel, "MAX_PROCESSES", 1)
+    monkeypatch.setattr(intake, "WORTH_SHARING_BYTES", 0)
+    monkeypatch.setattr(intake, "MAX_PROCESSES", 1)
     os.mkfifo(tmp_path / "endless")
     paths = [tmp_path / "endless", write_rank(tmp_path / "rank", 0)]
     before = set(psutil.Process().children())
@@ -131,7 +131,7 @@ def test_a_killed_reader_loses_only_its_own_trace(tmp_path, monkeypatch):
         (set(psutil.Process().children()) - before).pop().kill()
 
     timelines = [(listing.Entry(path, path.name), "kineto") for path in paths]
-    lost, read = parallel.read_timelines(timelines, kill_the_reader)
+    lost, read = intake.read_timelines(timelines, kill_the_reader)
     assert str(lost).startswith("The process that read endless was ended by SIGKILL.")
     assert read == read_timeline(paths[1], "kineto", "rank")
 

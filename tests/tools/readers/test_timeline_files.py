@@ -6,8 +6,8 @@ import json
 import pytest
 
 from stoker.tools.errors import StokerError
-from stoker.tools.readers import unpacking
-from stoker.tools.readers.timelines import chrome_json, timeline_kind
+from stoker.tools.readers import content
+from stoker.tools.readers.timelines import kineto, timeline_kind
 from stoker.tools.readers.timelines.kineto import rank_in_name
 from support.traces import judged, read, training, without, write_trace
 
@@ -52,7 +52,7 @@ BROKEN = {
 @pytest.mark.parametrize("form", SAVED)
 def test_each_form_gives_the_clean_result(tmp_path, monkeypatch, form, block_bytes):
     clean = judged(write_trace(tmp_path / "trace", training()))
-    monkeypatch.setattr(chrome_json, "BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(kineto, "BLOCK_BYTES", block_bytes)
     (tmp_path / "trace").write_bytes(SAVED[form])
     assert judged(tmp_path / "trace") == clean
 
@@ -86,13 +86,13 @@ def test_a_merged_trace_is_refused(tmp_path):
 def test_limits(tmp_path, monkeypatch):
     path = write_trace(tmp_path / "big.json", training())
     with path.open("ab") as file:
-        file.truncate(unpacking.MAX_UNPACKED_BYTES + 1)  # sparse
+        file.truncate(content.MAX_UNPACKED_BYTES + 1)  # sparse
     with pytest.raises(StokerError, match="limit of 8 GB"):
         read(path)
     path.write_bytes(gzip.compress(b'{"traceEvents": [' + b" " * 40 * 2**20, 1))
     with pytest.raises(StokerError, match="over 32 MiB in one event"):
         read(path)
-    monkeypatch.setattr(unpacking, "MAX_UNPACKED_BYTES", 2**21)
+    monkeypatch.setattr(content, "MAX_UNPACKED_BYTES", 2**21)
     with pytest.raises(StokerError, match="GB unpacked"):
         read(path)
 

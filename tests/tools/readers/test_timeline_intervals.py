@@ -6,10 +6,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stoker.tools.readers.timelines.intervals import Intervals
-from stoker.tools.readers.timelines.nesting import innermost
 from stoker.tools.readers.timelines.roles import Role
-from stoker.tools.readers.timelines.spans import SpanTable
+from stoker.tools.readers.timelines.spans import Intervals, SpanTable, innermost
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 PAIRS = st.lists(st.tuples(st.integers(-20, 40), st.integers(-20, 40)), max_size=10)

@@ -3,8 +3,8 @@
 import pytest
 from rich.console import Console
 
+from stoker.advisor.storage.demand import MeasuredJob
 from stoker.advisor.storage.judge import judge
-from stoker.advisor.storage.measured import MeasuredJob
 from stoker.advisor.views.export import report_view
 from stoker.tools.evidence import storage as found
 from support.jobs import causes

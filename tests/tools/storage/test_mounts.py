@@ -5,7 +5,7 @@ import os
 import pytest
 
 from stoker.tools.storage import mounts
-from stoker.tools.storage.folder import Folder
+from stoker.tools.storage.sources import Folder
 
 LAYOUT = """\
     lcme_id:             1

@@ -11,11 +11,11 @@ from stoker.advisor.capabilities.base import Context
 from stoker.advisor.report.storage import holds_loose_samples
 from stoker.tools.errors import StokerError, UsageError
 from stoker.tools.evidence.storage import Mount, ReadTest
-from stoker.tools.storage import file_reads, folder, tester, timing
-from stoker.tools.storage.folder import Folder
-from stoker.tools.storage.page_cache import cache_state
+from stoker.tools.storage import reads, sources, tester
+from stoker.tools.storage.mounts import cache_state
+from stoker.tools.storage.reads import ReaderSlot
 from stoker.tools.storage.schedule import Request, schedule
-from stoker.tools.storage.sources import ReaderSlot
+from stoker.tools.storage.sources import Folder
 from support.jobs import STOKER, read_report, stoker, wait_until
 
 
@@ -74,10 +74,10 @@ def test_holes_are_not_called_cold(tmp_path, on_disk, measure):
 
 @pytest.mark.parametrize("pattern", ["sequential", "files"])
 def test_without_direct_reads_the_cache_is_dropped_and_checked(data, on_disk, monkeypatch, pattern):
-    monkeypatch.setattr(file_reads, "_accepts_direct", lambda _: False)
+    monkeypatch.setattr(reads, "_accepts_direct", lambda _: False)
     test = ReadTest(pattern=pattern, block_bytes=2**20, readers=1)
     reader = Folder(str(data / "large.bin")).reader(test, ReaderSlot(0, 1))
-    tally = reader.completed(timing.time_reads(reader.reads, 0, 0, True))
+    tally = reader.completed(reads.time_reads(reader.reads, 0, 0, True))
     assert not tally.direct
     share = tally.fetched_bytes / tally.read_bytes
     assert cache_state(Mount(filesystem="ext4", kind="local"), False, share) == "cold"
@@ -88,18 +88,18 @@ def test_without_direct_reads_the_cache_is_dropped_and_checked(data, on_disk, mo
 @pytest.mark.parametrize("is_local", [True, False])
 def test_percentiles_come_from_the_reads_own_times(monkeypatch, is_local):
     now_ns = [0]
-    monkeypatch.setattr(timing.time, "monotonic_ns", lambda: now_ns[0])
-    monkeypatch.setattr(timing, "beat", lambda: None)
+    monkeypatch.setattr(reads.time, "monotonic_ns", lambda: now_ns[0])
+    monkeypatch.setattr(reads, "beat", lambda: None)
 
-    def reads():
+    def timed_reads():
         for read_ns in random.Random(0).sample([3_000_000] * 300 + [20_000] * 9700, 10_000):
             now_ns[0] += read_ns
             yield 10
 
-    tally = timing.time_reads(reads(), 60, 0, is_local)
+    tally = reads.time_reads(timed_reads(), 60, 0, is_local)
     assert (tally.reads, tally.read_bytes, tally.seconds) == (10_000, 100_000, pytest.approx(1.094))
-    assert timing.percentile_ms(tally, 0.5) == pytest.approx(0.02, rel=0.01)
-    assert timing.percentile_ms(tally, 0.99) == pytest.approx(3, rel=0.01)
+    assert reads.percentile_ms(tally, 0.5) == pytest.approx(0.02, rel=0.01)
+    assert reads.percentile_ms(tally, 0.99) == pytest.approx(3, rel=0.01)
 
 
 def test_links_pipes_and_odd_names_do_no_harm(tmp_path, data, measure):
@@ -150,7 +150,7 @@ def test_a_few_files_give_no_rate_of_listing(data, tmp_path):
 
 
 def test_a_long_listing_is_sampled(data, monkeypatch):
-    monkeypatch.setattr(folder, "MAX_LISTED_FILES", 10)
+    monkeypatch.setattr(sources, "MAX_LISTED_FILES", 10)
     contents = Folder(str(data)).survey.contents
     assert (contents.files, contents.complete) == (10, False)
 

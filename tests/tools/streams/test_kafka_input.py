@@ -1,8 +1,7 @@
 import pytest
 
 from stoker.tools.errors import StokerError, UsageError
-from stoker.tools.streams.kafka_properties import read_properties
-from stoker.tools.streams.kafka_settings import parse_address, settings_in_code
+from stoker.tools.streams.kafka_settings import parse_address, read_properties, settings_in_code
 
 LOGIN = "org.apache.kafka.common.security.scram.ScramLoginModule required"
 JAVA = f"""\

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import time
 from abc import ABC, abstractmethod
@@ -21,6 +22,9 @@ LOG = "_delta_log"
 GROWTH_COMMITS = 500
 _FETCHERS = 16
 _BUFFER_BYTES = 256 * 1024
+
+# deltalake reads these as parts of a URL however they are quoted, and so opens another folder.
+MISREAD = re.compile(r"%[0-9A-Fa-f]{2}|\\")
 
 
 class Place(ABC):
@@ -196,3 +200,10 @@ class BucketPlace(Place):
             return f"{max(int(json.loads(hint)['version']) - GROWTH_COMMITS, 0):020d}"
         except (NotFound, ValueError, KeyError, TypeError):
             return ""
+
+
+def address_of(root: str) -> str | None:
+    """None where no spelling leads deltalake to this table."""
+    if MISREAD.search(root):
+        return None
+    return root.replace("#", "%23").replace("?", "%3F") if "://" in root else root

@@ -1,17 +1,16 @@
 """Inspects a table step by step, so that a failure keeps what the steps before it found."""
 
+import threading
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
 
-from stoker.tools.datasets.delta import growth
-from stoker.tools.datasets.delta.addresses import address_of
-from stoker.tools.datasets.delta.live import LiveStore, scan
-from stoker.tools.datasets.delta.log import Log
-from stoker.tools.datasets.delta.opening import time_opening
-from stoker.tools.datasets.delta.places import LOG, BucketPlace, Place
-from stoker.tools.datasets.delta.snapshot import Unsupported, open_snapshot
+from stoker.tools.datasets.delta.log import GROWTH_UNKNOWN, Log, growth_of
+from stoker.tools.datasets.delta.places import LOG, BucketPlace, Place, address_of
+from stoker.tools.datasets.delta.snapshot import LiveStore, Unsupported, open_snapshot, scan
 from stoker.tools.datasets.formats.parquet import ParquetShard
 from stoker.tools.datasets.inspection import inspect
 from stoker.tools.datasets.recognition import Selection
@@ -19,12 +18,18 @@ from stoker.tools.datasets.store import Say, Store
 from stoker.tools.errors import StokerError
 from stoker.tools.evidence.dataset import DatasetEvidence, Layout
 from stoker.tools.evidence.delta import DELTA_LAKE, DeltaTable, LiveFiles
+from stoker.tools.storage.objects import Bucket, CapReached
 
 _UNOPENED = f"The {DELTA_LAKE} log was not replayed, so the live files are not known."
 _COPIED = (
     "The time to open is that of fetching the log once and replaying a copy. deltalake's own "
     "client was not timed, and may take two or three times as long."
 )
+
+_OPENING_LIMIT_S = 20
+# Its requests cannot be counted. deltalake 1.7 fetches each file twice, and lists the log.
+_FETCHES_OF_A_FILE = 4
+_OTHER_REQUESTS = 100
 
 
 class TableInspection:
@@ -65,9 +70,9 @@ class TableInspection:
     def _read_log(self, log: Log) -> None:
         self._note(version=log.version, checkpoint_version=log.checkpoint_version)
         self._note(commits_since_checkpoint=log.commits_since_checkpoint())
-        self._note(growth=(found := growth.growth_of(log.newest_commits()[::-1])))
+        self._note(growth=(found := growth_of(log.newest_commits()[::-1])))
         if not found:
-            self._gaps.append(growth.UNKNOWN)
+            self._gaps.append(GROWTH_UNKNOWN)
         elif found.rows_per_s is None or found.bytes_per_s is None:
             self._gaps.append("Growth is known in part: the log does not count every file changed.")
         if found and found.may_be_one_load:
@@ -138,3 +143,33 @@ def _with_totals(layout: Layout, files: LiveFiles) -> Layout:
         samples=layout.samples if files.rows is None else files.rows,
         estimated=[name for name in layout.estimated if name not in exact],
     )
+
+
+def time_opening(bucket: Bucket, root: str, log: Log, say: Say) -> float | None:
+    """None where it may pass the cap, fails or takes too long. The caller has an estimate."""
+    import deltalake
+
+    address, options = address_of(root), bucket.deltalake_options(with_keys=True)
+    if not (address and options):
+        return None
+    sizes = log.needed_files()
+    try:
+        bucket.charge(
+            _FETCHES_OF_A_FILE * sum(sizes.values()),
+            requests=_FETCHES_OF_A_FILE * len(sizes) + _OTHER_REQUESTS,
+        )
+    except CapReached:
+        return None
+    times_s = []
+
+    def open_table() -> None:
+        with suppress(Exception):  # it raises plain Exception too
+            began_s = time.monotonic()
+            deltalake.DeltaTable(address, storage_options={**options, "max_retries": "0"})
+            times_s.append(time.monotonic() - began_s)
+
+    say("Opening the table with deltalake's own client")
+    thread = threading.Thread(target=open_table, daemon=True)
+    thread.start()
+    thread.join(_OPENING_LIMIT_S)
+    return times_s[0] if times_s else None

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from stoker.tools.datasets.formats import Facts, Shard
+from stoker.tools.datasets.formats import Facts, Sample, Shard, make_sample
 from stoker.tools.datasets.metering import decoding_speed
 from stoker.tools.datasets.pairing import Unpaired, label_words
 from stoker.tools.datasets.recognition import training_split
-from stoker.tools.datasets.samples import Sample, make_sample
 from stoker.tools.errors import StokerError
 from stoker.tools.evidence.dataset import Chunking, Compression, Images
 

@@ -7,8 +7,7 @@ from itertools import islice
 from typing import Any
 
 from stoker.tools.datasets import pairing
-from stoker.tools.datasets.formats import Facts, Shard
-from stoker.tools.datasets.samples import Sample, make_sample
+from stoker.tools.datasets.formats import Facts, Sample, Shard, make_sample
 from stoker.tools.errors import StokerError
 
 _MAGIC = (0xBEEFC0DE).to_bytes(4, "little")

@@ -5,9 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from stoker.tools.datasets.formats import Facts, Shard
+from stoker.tools.datasets.formats import Facts, Sample, Shard, make_sample
 from stoker.tools.datasets.metering import decoding_speed
-from stoker.tools.datasets.samples import Sample, make_sample
 from stoker.tools.evidence.dataset import Chunking, Compression
 
 _MAX_GROUPS = 200

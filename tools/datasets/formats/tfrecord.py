@@ -7,9 +7,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from stoker.tools.datasets.formats import Facts, Shard
+from stoker.tools.datasets.formats import Facts, Sample, Shard, make_sample
 from stoker.tools.datasets.metering import codec_of, decompressed, stream_compression
-from stoker.tools.datasets.samples import Sample, make_sample
 
 _HEADER = struct.Struct("<QI")
 _FRAME_BYTES = _HEADER.size + 4

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import BinaryIO
 
-from stoker.tools.datasets.formats import Facts, Shard
+from stoker.tools.datasets.formats import ID_FIELD, Facts, Sample, Shard, make_sample
 from stoker.tools.datasets.metering import codec_of, decompressed, stream_compression
 from stoker.tools.datasets.pairing import Unpaired, role, sample_key, serial
-from stoker.tools.datasets.samples import ID_FIELD, Sample, make_sample
 
 _MAX_MEMBERS = 1500
 _BLOCK_BYTES = 512

@@ -14,13 +14,13 @@ from typing import Literal, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from stoker.tools.datasets.formats import ID_FIELD, Sample
 from stoker.tools.datasets.race.recipes.sharded import ShardedReader
-from stoker.tools.datasets.samples import ID_FIELD, Sample
 from stoker.tools.errors import StokerError
 from stoker.tools.evidence.dataset import Cache, Entrant, Lap, Order
 from stoker.tools.evidence.storage import Mount
+from stoker.tools.storage.mounts import cache_state, evict, fetched_bytes
 from stoker.tools.storage.objects import CapReached
-from stoker.tools.storage.page_cache import cache_state, evict, fetched_bytes
 
 PASS_LIMIT_S = 5.0
 _BATCH_SAMPLES = 32

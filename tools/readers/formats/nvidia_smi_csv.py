@@ -8,11 +8,9 @@ from itertools import pairwise
 
 from stoker.tools.evidence.job import JobEvidence
 from stoker.tools.gpu.nvml import THROTTLE_BITS
-from stoker.tools.readers import gpu_rows
-from stoker.tools.readers.gpu_rows import MIB, Row
-from stoker.tools.readers.text import NUMBER, Document, csv_cells, number, whole_number
-
-STRENGTH = 22
+from stoker.tools.readers.content import NUMBER, Document, csv_cells, number, whole_number
+from stoker.tools.readers.formats import reads
+from stoker.tools.readers.formats.gpu_logs import MIB, Row, figures_in, gpu_evidence, kept_rows
 
 _COLUMNS = {
     "utilization.gpu": ("utilization_share", 0.01),
@@ -41,7 +39,8 @@ _COMMA = re.compile(r",(?:(?!\d)|(?<!\d,))")
 _NAMED = re.compile(r"\.[A-Za-z]")
 
 
-def read(document: Document) -> JobEvidence | None:
+@reads("nvidia_smi_csv", strength=22, is_series=True)
+def read_nvidia_smi_csv(document: Document) -> JobEvidence | None:
     has_names = document.mentions(r"utilization\.gpu", r"memory\.used", r"power\.draw")
     if not has_names and not document.mentions(r" %(?!\w)", r" mib", r"/\d\d [\d:]{8}\."):
         return None
@@ -81,14 +80,14 @@ def read(document: Document) -> JobEvidence | None:
     columns = {heading: column for heading, column in _COLUMNS.items() if heading in present}
     # Of the rows that a long log does not keep, only the utilization counts.
     busy = lru_cache(4096)(lambda gpu, cell: _row(columns, gpu, {"utilization.gpu": cell}))
-    kept = set(gpu_rows.kept_rows(len(table)))
+    kept = set(kept_rows(len(table)))
     readings = [
         _row(columns, gpu, row) if place in kept else busy(gpu, row.get("utilization.gpu", ""))
         for place, (gpu, row) in enumerate(zip(_gpu_numbers(table), table, strict=True))
     ]
     if len(table) > 1 and not present & {*_IDENTITIES, "timestamp"}:
         gaps.append(f"{document.name} has no index column, so all its rows are taken for one GPU.")
-    return gpu_rows.gpu_evidence(document, readings, gaps + document.skipped_rows(damaged))
+    return gpu_evidence(document, readings, gaps + document.skipped_rows(damaged))
 
 
 def _heading(cell: str) -> str:
@@ -141,7 +140,7 @@ def _row(columns: dict[str, tuple[str, float]], gpu: int, cells: dict[str, str])
         reasons = tuple(name for name, bits in THROTTLE_BITS.items() if int(mask, 16) & bits)
     return Row(
         gpu,
-        gpu_rows.figures_in(figures, columns),
+        figures_in(figures, columns),
         name=cells.get("name") or cells.get("gpu_name"),
         uuid=cells.get("uuid") or cells.get("gpu_uuid"),
         throttle_reasons=reasons,

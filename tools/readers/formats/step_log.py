@@ -8,16 +8,12 @@ from msgspec.structs import replace
 
 from stoker.tools.evidence.job import VERDICT_SHARE, JobEvidence, Recording
 from stoker.tools.evidence.readings import LogColumns, Pace, PaceBasis, Readings, StepTimes
-from stoker.tools.readers.formats import evidence_of
+from stoker.tools.readers.content import Document
+from stoker.tools.readers.formats import evidence_of, reads, trainer_of
 from stoker.tools.readers.logs.choice import LEAST_ROWS, choose_columns
-from stoker.tools.readers.logs.names import Role, unit_of
-from stoker.tools.readers.logs.runs import Run, lines_of, runs_of
+from stoker.tools.readers.logs.fields import Role, unit_of
+from stoker.tools.readers.logs.runs import Run, Totals, lines_of, runs_of, totals_of
 from stoker.tools.readers.logs.table import CLOCK, Table
-from stoker.tools.readers.logs.totals import Totals, totals_of
-from stoker.tools.readers.steps import trainer_of
-from stoker.tools.readers.text import Document
-
-STRENGTH = 40
 
 # A longer step may be one in milliseconds that does not say so.
 _LIKELY_STEP_S = 20
@@ -25,7 +21,8 @@ _CLOCKED_ROWS = 2000
 _BASES: dict[Role, PaceBasis] = {Role.EPOCH_TIME: "epochs", Role.CLOCK: "timestamps"}
 
 
-def read(document: Document) -> JobEvidence | None:
+@reads("step_log", strength=40, is_series=True)
+def read_step_log(document: Document) -> JobEvidence | None:
     table = Table(document)
     columns = choose_columns(document, table)
     if not columns or not (runs := list(filter(None, runs_of(table, columns)))):

@@ -7,11 +7,9 @@ from functools import lru_cache
 
 from stoker.tools.evidence.job import JobEvidence
 from stoker.tools.evidence.readings import Pace, Readings
-from stoker.tools.readers.formats import evidence_of
-from stoker.tools.readers.logs.names import STEP, UNITS_S
-from stoker.tools.readers.text import Document, zeroed
-
-STRENGTH = 10
+from stoker.tools.readers.content import Document, zeroed
+from stoker.tools.readers.formats import evidence_of, reads
+from stoker.tools.readers.logs.fields import STEP, UNITS_S
 
 # Not a date, which the time of day follows.
 _COUNT = re.compile(r"(?<![\d.])(\d{1,12})(?:/(\d{1,12}|Unknown)|it) (?=[\[━=\d-])(?!\d\d:\d\d:)")
@@ -54,7 +52,8 @@ class _Pass:
         return self.count * (step_s if is_whole and not self.is_rate_exact else self.latest_step_s)
 
 
-def read(document: Document) -> JobEvidence | None:
+@reads("tqdm", strength=10, is_series=True)
+def read_tqdm(document: Document) -> JobEvidence | None:
     if not document.mentions(*_RATE_UNITS):
         return None
     bars, runs = _bars(document.lines)

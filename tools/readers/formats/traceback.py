@@ -8,11 +8,10 @@ from itertools import islice
 from stoker.tools.evidence.job import JobEvidence
 from stoker.tools.evidence.readings import LoggedError, Readings
 from stoker.tools.evidence.stacks import Frame
-from stoker.tools.readers.formats import evidence_of
+from stoker.tools.readers.content import Document
+from stoker.tools.readers.formats import evidence_of, reads
 from stoker.tools.readers.frames import frame_of, users_line
-from stoker.tools.readers.text import Document
 
-STRENGTH = 70
 MAX_ERRORS = 20
 _MAX_CHARS = 300
 
@@ -47,7 +46,8 @@ _TRAINING_LINES = 10
 _BANNER_WITHIN_LINES = 200
 
 
-def read(document: Document) -> JobEvidence | None:
+@reads("traceback", strength=70)
+def read_traceback(document: Document) -> JobEvidence | None:
     has_known = document.mentions(*map(str.lower, _KNOWN_LINES))
     if not has_known and not _FRAME.search(document.text):
         return None

@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from itertools import chain, pairwise
 
 from stoker.tools.evidence.readings import LogColumns
-from stoker.tools.readers.logs.fields import POSITION, RUNNING_MEAN
-from stoker.tools.readers.logs.names import DURATIONS, Role
+from stoker.tools.readers.content import Document, UnknownKind
+from stoker.tools.readers.logs.fields import DURATIONS, POSITION, RUNNING_MEAN, Role
 from stoker.tools.readers.logs.table import CLOCK, IS_EVALUATION, IS_TRAINING, Row, Table
-from stoker.tools.readers.text import Document, UnknownKind
 
 # Fewer rows than this may be a sentence about a log.
 LEAST_ROWS = 3

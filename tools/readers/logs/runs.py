@@ -1,18 +1,124 @@
-"""Turns a table's training rows into each run's lines, by rank."""
+"""Splits a table's training rows into runs and ranks, and adds up each one's steps."""
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
+from typing import NamedTuple
 
 from stoker.tools.evidence.readings import LogColumns
-from stoker.tools.readers.logs.fields import POSITION, RUNNING_MEAN
-from stoker.tools.readers.logs.names import Role
+from stoker.tools.readers.logs.fields import POSITION, RUNNING_MEAN, Role
 from stoker.tools.readers.logs.table import CLOCK, IS_EVALUATION, Row, Table
-from stoker.tools.readers.logs.totals import Line
+
+# Windowed means still hold the first batch, which waits for the workers to start.
+_WARM_UP_STEPS = 20
+# By now that batch is a small part of a running mean; sooner, if the latest wait bears it out.
+_SETTLED_STEPS = 500
+_CONFIRMED_STEPS = 100
+
+_DAY_S = 86400
+
+
+class Line(NamedTuple):
+    epoch: float
+    step: float | None
+    time_s: float
+    data_s: float
+    # Since the epoch began.
+    mean_time_s: float | None
+    mean_data_s: float | None
+    # How many rows of evaluation came before it.
+    evaluations: int
+
+
+class Totals(NamedTuple):
+    steps: int
+    time_s: float
+    wait_s: float
+    # How many lines stand for those steps, where no running mean covers the steps between them.
+    lines: int | None = None
+
+    @property
+    def step_ms(self) -> float:
+        return 1000 * self.time_s / max(self.steps, 1)
+
+    @property
+    def wait_share(self) -> float:
+        return self.wait_s / (self.time_s or 1)
+
+
+def totals_of(lines: Sequence[Line]) -> Totals:
+    epochs = _epochs(lines)
+    spans = int(sum((epoch[-1].step or 0) - (epoch[0].step or 0) for epoch in epochs))
+    has_every_step = _WARM_UP_STEPS < spans < len(lines)
+    means = None if has_every_step else _from_running_means(epochs)
+    return means or _from_each_line(epochs, spans, has_every_step)
+
+
+def _epochs(lines: Sequence[Line]) -> list[list[Line]]:
+    """Split the lines where the counter starts again, and order each part by that counter."""
+    epochs = [[lines[0]]]
+    for before, line in pairwise(lines):
+        step, step_before = line.step or 0, before.step or 0
+        if step < step_before / 2 or (line.epoch > before.epoch and step <= step_before):
+            epochs.append([])
+        epochs[-1].append(line)
+    return [sorted(each, key=lambda line: line.step or 0) for each in epochs]
+
+
+def _from_running_means(epochs: Sequence[Sequence[Line]]) -> Totals | None:
+    """These cover every step. A wait comes once in a round of workers, which a line can miss."""
+    if any(None in line for epoch in epochs for line in epoch):
+        return None
+    counts_from_zero = any(epoch[0].step == 0 for epoch in epochs)
+
+    def so_far(line: Line) -> tuple[float, float, float]:
+        steps = (line.step or 0) + counts_from_zero
+        return steps, steps * (line.mean_time_s or 0), steps * (line.mean_data_s or 0)
+
+    ends = [so_far(epoch[-1]) for epoch in epochs]
+    warm_up = so_far(epochs[0][0])
+    steps, total_s, wait_s = (sum(end[n] for end in ends) - warm_up[n] for n in range(3))
+    # In an excerpt from late in an epoch, that difference is mostly the means' rounding.
+    first, last = epochs[0][0], epochs[-1][-1]
+    is_settled = math.isclose(first.mean_time_s or 0, last.mean_time_s or 0, rel_tol=0.05)
+    least = _CONFIRMED_STEPS if 2 * last.data_s >= (last.mean_data_s or 0) else _SETTLED_STEPS
+    if is_settled and warm_up[0] >= least and 0.001 * warm_up[0] > 0.02 * total_s:
+        steps, total_s, wait_s = steps + warm_up[0], total_s + warm_up[1], wait_s + warm_up[2]
+    # The means are rounded, which can leave a wait of nothing a little below zero.
+    rounding_s = 0.001 * (steps + 2 * warm_up[0])
+    return Totals(int(steps), total_s, max(wait_s, 0)) if total_s > rounding_s > -wait_s else None
+
+
+def _from_each_line(epochs: Sequence[Sequence[Line]], spans: int, has_every_step: bool) -> Totals:
+    """An epoch's opening line times only the batch that waits for workers, and so counts once."""
+    first, *later = epochs
+    opened = [len(each) > 1 and (each[0].step or 0) <= 1 for each in later]
+    openings = [each[0] for each, is_opened in zip(later, opened, strict=True) if is_opened]
+    openings = [line for line in openings if line.step is not None]
+    rest = [line for each, skip in zip(later, opened, strict=True) for line in each[skip:]]
+    lines = [*first[1:], *rest]
+    warm = [*_warm(first[1:]), *(rest if has_every_step else _warm(rest))]
+    lines = warm if len(warm) >= 5 else lines
+    # A few lines are weak evidence, however many steps lie between them.
+    steps = max(spans, len(lines)) if len(lines) >= 3 else len(lines)
+    lines = lines or [*first]
+    time_s = statistics.fmean([line.time_s for line in lines]) * max(steps, 1)
+    data_s = statistics.fmean([line.data_s for line in lines]) * max(steps, 1)
+    return Totals(
+        steps + len(openings),
+        time_s + sum(line.time_s for line in openings),
+        data_s + sum(line.data_s for line in openings),
+        sum(map(len, epochs)),
+    )
+
+
+def _warm(lines: Sequence[Line]) -> list[Line]:
+    return [line for line in lines if line.step is None or line.step >= _WARM_UP_STEPS]
+
 
 Run = dict[int | None, Sequence[Line]]
-_DAY_S = 86400
 
 
 def runs_of(table: Table, columns: LogColumns) -> list[Run]:

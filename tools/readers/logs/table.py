@@ -1,16 +1,28 @@
-"""Reads lines, JSON rows and CSV rows into one table of named values."""
+"""Reads lines, JSON rows, CSV rows and TensorBoard's events into one table of named values."""
 
 import re
+import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, lru_cache, partial
+from io import BufferedIOBase
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
-from stoker.tools.readers.logs import fields, names
-from stoker.tools.readers.logs.fields import FIGURE, MARK, Field
-from stoker.tools.readers.logs.names import DURATIONS, Role
-from stoker.tools.readers.text import Document, csv_cells, whole_number, zeroed
+from stoker.tools.errors import StokerError
+from stoker.tools.readers.content import Document, csv_cells, whole_number, zeroed
+from stoker.tools.readers.logs import fields
+from stoker.tools.readers.logs.fields import (
+    DURATIONS,
+    EVALUATION,
+    FIGURE,
+    MARK,
+    UNITS_S,
+    Field,
+    Role,
+    role_of,
+    unit_of,
+)
 
 # Values by their names. Times are in seconds.
 Row = dict[str, float]
@@ -27,9 +39,16 @@ _HASH = re.compile(r"\b(?=[0-]*[a-f])[0a-f][0a-f-]{11,}\b")
 _CLOCK = re.compile(r"(?:^|\[|\0[ T_-]|\0[/-]|\] )(?=\0:\0:\0)")
 _DECIMAL = re.compile(r"(?:0|\d+(?![.,]\d{3}$))([.,])\d+")
 _GROUPING = {".": "[, ']", ",": "[. ']"}
-_EVALUATION = re.compile(names.EVALUATION, re.I)
+_EVALUATION = re.compile(EVALUATION, re.I)
 _COUNTERS = (Role.COUNTER, Role.POSITION)
 _KEY_ROLES = {*DURATIONS, Role.GPU} - {Role.OTHER_TIME}
+
+# A record is its length and that length's checksum, then its content and the content's checksum.
+_FRAME = struct.Struct("<Q4x")
+_CHECKSUM_BYTES = 4
+_MAX_SCALARS_BYTES = 10**6
+_FLOAT = 1
+_BLOCK_LINES = 500
 
 
 class _Layout(NamedTuple):
@@ -125,7 +144,7 @@ class Table:
         if keys and {"value", "step"} <= {*lower}:
             yield from self._pivoted(records, lower, keys[0])
             return
-        found = [Field(name, place, names.role_of(name)) for place, name in enumerate(header)]
+        found = [Field(name, place, role_of(name)) for place, name in enumerate(header)]
         cells = self._layout(found)._replace(marks={})
         marked = [field.place for field in found if field.role is Role.TRAINING]
         labels = [n for n, name in enumerate(lower) if name in fields.PHASES]
@@ -141,7 +160,7 @@ class Table:
         """Gather a table with one value a row into a row for each step, run after run."""
         step, value = header.index("step"), header.index("value")
         run_places = [place for place, name in enumerate(header) if name.startswith("run")]
-        layout_of = cache(lambda name: self._layout([Field(name, value, names.role_of(name))]))
+        layout_of = cache(lambda name: self._layout([Field(name, value, role_of(name))]))
         counter = self._layout([Field("step", step, Role.COUNTER)])
         runs: dict[str, dict[int, Row]] = defaultdict(dict)
         latest: dict[tuple[str, str], tuple[Row, set[str]]] = {}
@@ -165,9 +184,7 @@ def split_csv(lines: list[str]) -> tuple[list[str], Iterator[list[str]]]:
     for number, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
         split = partial(csv_cells, delimiter=max(",;\t|", key=line.count))
         header = split(line)
-        known = [
-            n for n, name in enumerate(header) if names.role_of(name) not in (None, Role.TRAINING)
-        ]
+        known = [n for n, name in enumerate(header) if role_of(name) not in (None, Role.TRAINING)]
         below = [*map(split, lines[number + 1 : number + _HEADER_WITHIN_LINES])] if known else []
         if any(_amount(row[n]) for row in below if len(row) == len(header) > 1 for n in known):
             rows = (row for row in map(split, lines[number + 1 :]) if len(row) == len(header))
@@ -216,7 +233,7 @@ def _converter(name: str, role: Role, unit: str | None) -> Callable[[str], float
         return lambda cell: _amount(cell) if cell.isdigit() else whole_number(cell) or _amount(cell)
     if role is Role.RATE and not unit:
         return lambda cell: 1 / rate if (rate := _amount(cell)) else None
-    factor = 1000 if unit == "k" else names.UNITS_S.get(unit or names.unit_of(name) or "", 1)
+    factor = 1000 if unit == "k" else UNITS_S.get(unit or unit_of(name) or "", 1)
     if factor == 1 or role not in (*DURATIONS, Role.COUNTER):
         return _amount
     return lambda cell: (amount := _amount(cell)) and amount * factor
@@ -231,3 +248,45 @@ def _amount(cell: str) -> float | None:
         except ValueError:
             return None
     return value if 0 <= value < 1e15 else None
+
+
+def is_events(head: bytes) -> bool:
+    return head[4:8] == bytes(4) and b"brain.Event:" in head[:64]
+
+
+def scalar_blocks(stream: BufferedIOBase, name: str) -> Iterator[str]:
+    """Yield the table's text, some lines at a time. A running job's last record may be cut off."""
+    from google.protobuf.message import DecodeError
+
+    from stoker.tools.protobufs import declare
+
+    event = declare(
+        Event={"step": (2, "int64"), "summary": (5, "Summary")},
+        Summary={"value": (1, "repeated Value")},
+        Value={"tag": (1, "string"), "simple_value": (2, "float"), "tensor": (8, "Tensor")},
+        Tensor={"dtype": (1, "int32"), "content": (4, "bytes"), "floats": (5, "repeated float")},
+    )["Event"]()
+    lines = ["tag\tstep\tvalue\n"]
+    while len(frame := stream.read(_FRAME.size)) == _FRAME.size:
+        [length] = _FRAME.unpack(frame)
+        if length > _MAX_SCALARS_BYTES:  # a picture or a graph
+            stream.seek(min(length, 2**40) + _CHECKSUM_BYTES, 1)
+            continue
+        if len(record := stream.read(length + _CHECKSUM_BYTES)) < length + _CHECKSUM_BYTES:
+            break
+        try:
+            event.ParseFromString(record[:length])
+        except DecodeError as error:
+            raise StokerError(f"{name} is a damaged TensorBoard file. Copy it again.") from error
+        for value in event.summary.value:
+            if value.HasField("simple_value"):
+                numbers = [value.simple_value]
+            elif value.tensor.dtype == _FLOAT and len(value.tensor.content) == 4:
+                numbers = [*struct.unpack("<f", value.tensor.content)]
+            else:
+                numbers = value.tensor.floats[:1]
+            lines += [f"{value.tag}\t{event.step}\t{number:.7g}\n" for number in numbers]
+        if len(lines) >= _BLOCK_LINES:
+            yield "".join(lines)
+            lines = []
+    yield "".join(lines)

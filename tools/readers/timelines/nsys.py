@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 
 from stoker.tools.errors import StokerError
+from stoker.tools.readers.content import BLOCK_BYTES, check_size, is_gzipped, unpacked
 from stoker.tools.readers.timelines import roles
 from stoker.tools.readers.timelines.kineto import rank_in_name
 from stoker.tools.readers.timelines.roles import Role
 from stoker.tools.readers.timelines.spans import Process, SpanTable
-from stoker.tools.readers.unpacking import BLOCK_BYTES, check_size, is_gzipped, unpacked
 
 # A global ID keeps the thread in its lowest 24 bits, and the process in the next 24.
 _ID_BITS = 24

@@ -1,4 +1,4 @@
-"""One process's spans, in columns: 25 bytes each, whatever they took in the file."""
+"""Holds one process's spans in columns of 25 bytes a span, with their roles and intervals."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -6,15 +6,95 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from stoker.tools.evidence.timeline import TracedStage
-from stoker.tools.readers.timelines.intervals import Intervals, Times
 from stoker.tools.readers.timelines.roles import Role
+
+Times = NDArray[np.int64]
+# Beyond any moment, with room left to subtract one from another.
+FOREVER_NS = 2**61
+_ROWS_AT_ONCE = 2**18
 
 _MAX_NAME_CHARS = 240
 _MAX_LABELS = 500_000
 _TYPES = (np.int32, np.uint8, np.int64, np.int64, np.int64, np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class Intervals:
+    """None is empty, and no two touch."""
+
+    starts: Times
+    ends: Times
+
+    @classmethod
+    def of(cls, starts: ArrayLike, ends: ArrayLike, bridge_ns: int = 0) -> "Intervals":
+        """The union of spans in any order. Holes of up to `bridge_ns` are filled."""
+        first, last = np.asarray(starts, np.int64), np.asarray(ends, np.int64)
+        real = last > first
+        # Which end belongs to which start makes no difference to a union.
+        first, last = _sorted(first[real]), _sorted(last[real])
+        edges = np.ones(len(first) + 1, bool)
+        edges[1:-1] = first[1:] - last[:-1] > bridge_ns
+        return cls(first[edges[:-1]], last[edges[1:]])
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __or__(self, other: "Intervals") -> "Intervals":
+        if not self or not other:
+            return self or other
+        return Intervals.of(np.append(self.starts, other.starts), np.append(self.ends, other.ends))
+
+    def __and__(self, other: "Intervals") -> "Intervals":
+        # Both hold wherever two have begun before the earlier of them ends.
+        first = _sorted(np.append(self.starts, other.starts))[1:]
+        last = _sorted(np.append(self.ends, other.ends))[:-1]
+        both = first < last
+        return Intervals(first[both], last[both])
+
+    def __sub__(self, other: "Intervals") -> "Intervals":
+        if not self or not other:
+            return self
+        holes = Intervals(np.append(-FOREVER_NS, other.ends), np.append(other.starts, FOREVER_NS))
+        return self & holes
+
+    @property
+    def seconds(self) -> float:
+        return int((self.ends - self.starts).sum()) / 1e9
+
+    def overlap_ns(self, starts: Times, ends: Times) -> Times:
+        """How much of each span lies in the set."""
+        if not self:
+            return np.zeros(len(starts), np.int64)
+        sums_ns = np.append(0, np.cumsum(self.ends - self.starts))
+        overlap_ns = np.empty(len(starts), np.int64)
+        for first in range(0, len(starts), _ROWS_AT_ONCE):
+            rows = slice(first, first + _ROWS_AT_ONCE)
+            overlap_ns[rows] = self._before_ns(ends[rows], sums_ns)
+            overlap_ns[rows] -= self._before_ns(starts[rows], sums_ns)
+        return overlap_ns
+
+    def holds(self, moments: Times) -> NDArray[np.bool_]:
+        begun = np.searchsorted(self.starts, moments, "right")
+        inside: NDArray[np.bool_] = begun != np.searchsorted(self.ends, moments, "right")
+        return inside
+
+    def _before_ns(self, moments: Times, sums_ns: Times) -> Times:
+        begun = np.searchsorted(self.starts, moments)
+        unfinished_ns = np.maximum(self.ends[begun - 1] - moments, 0) * (begun > 0)
+        before_ns: Times = sums_ns[begun] - unfinished_ns
+        return before_ns
+
+
+def _sorted(times: Times) -> Times:
+    """In place. Times come in long runs, which a stable sort merges in linear time."""
+    times.sort(kind="stable")
+    return times
+
+
+NEVER = Intervals.of([], [])
 
 
 class Label(NamedTuple):
@@ -181,3 +261,33 @@ class Process:
     call_stacks: Sequence[str] = ()
     gaps: Sequence[str] = ()
     tensorflow: TensorFlow | None = None
+
+
+def innermost(spans: Spans) -> tuple[Times, Times, Times]:
+    """For one thread's spans, in order: each one's parent, and who is innermost between edges.
+
+    Returns parents, edges, and a row for each pair of neighbouring edges. No span is row -1.
+    """
+    parents: list[int] = []
+    edges: list[int] = []
+    rows: list[int] = []
+    open_spans: list[tuple[int, int]] = []
+
+    def close(limit_ns: int) -> None:
+        edges.append(min(open_spans.pop()[1], limit_ns))
+        rows.append(open_spans[-1][0] if open_spans else -1)
+
+    for row, (start, end) in enumerate(
+        zip(spans.starts.tolist(), spans.ends.tolist(), strict=True)
+    ):
+        # Rounding makes neighbours overlap a little, so the middle decides what encloses what.
+        while open_spans and 2 * open_spans[-1][1] <= start + end:
+            close(start)
+        parent, parent_end = open_spans[-1] if open_spans else (-1, end)
+        parents.append(parent)
+        open_spans.append((row, min(end, parent_end)))
+        edges.append(start)
+        rows.append(row)
+    while open_spans:
+        close(open_spans[-1][1])
+    return np.array(parents, np.int64), np.array(edges, np.int64), np.array(rows[:-1], np.int64)

@@ -10,12 +10,10 @@ import numpy as np
 
 from stoker.tools.errors import StokerError
 from stoker.tools.readers.timelines import roles
-from stoker.tools.readers.timelines.intervals import Intervals, Times
 from stoker.tools.readers.timelines.kineto import rank_in_name
 from stoker.tools.readers.timelines.roles import Role
-from stoker.tools.readers.timelines.spans import Process, SpanTable, TensorFlow
-from stoker.tools.readers.timelines.tf_stages import Stages
-from stoker.tools.readers.timelines.xspace import Events, Line, Plane, covered, open_space
+from stoker.tools.readers.timelines.spans import Intervals, Process, SpanTable, TensorFlow, Times
+from stoker.tools.readers.timelines.xspace import Events, Line, Plane, Stages, covered, open_space
 
 # Whichever thread waits for a batch, the step waits with it, so such spans go on this track.
 _TRAINING = 0
