@@ -16,7 +16,12 @@ from stoker.advisor.streams.kafka_job import ConsumingJob, consuming_job
 from stoker.advisor.streams.kafka_report import kafka_report
 from stoker.tools.errors import StokerError, UsageError, require
 from stoker.tools.evidence.kafka import ClientSetting
-from stoker.tools.streams.kafka_settings import parse_address, settings_in_code
+from stoker.tools.streams.kafka_settings import (
+    Properties,
+    parse_address,
+    read_properties,
+    settings_in_code,
+)
 
 _MAX_SOURCE_FILES = 50
 
@@ -27,7 +32,6 @@ def measure(arguments: StreamArguments, context: Context) -> Report:
     if group is not None and not (group.strip() and group.isprintable()):
         raise UsageError("--group needs the name of a consumer group.")
     require("Measuring Kafka", "confluent_kafka", "javaproperties", extra="kafka")
-    from stoker.tools.streams.kafka_settings import Properties, read_properties
     from stoker.tools.streams.kafka_watch import watch_topic
 
     properties = read_properties(arguments.properties) if arguments.properties else Properties()

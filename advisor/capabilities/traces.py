@@ -34,7 +34,7 @@ def inspect(arguments: TraceArguments, context: Context) -> Report:
         window = measure.time_window(steps, start_ms / 1000, end_ms and end_ms / 1000)
     else:
         which, window = "All", steps.window
-    timeline = measure.look(measured, window, arguments.top)
+    timeline = measure.closer_look(measured, window, arguments.top)
     rank = "" if timeline.rank is None else f", rank {timeline.rank}"
     return Report(
         command="trace",

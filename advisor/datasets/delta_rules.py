@@ -1,4 +1,4 @@
-"""What slows a reader of a Delta Lake table, and the deltalake scripts that mend it."""
+"""Finds what slows a reader of a Delta Lake table, and writes deltalake scripts that mend it."""
 
 import re
 from collections.abc import Iterator
@@ -101,20 +101,17 @@ def long_log(evidence: DatasetEvidence, training: Training) -> Iterator[Diagnosi
     if table.checkpoint_version is None:
         since = "the table was made: it has no checkpoint"
     facts = [f"Opening took {duration(table.open_s)}."] if table.open_s else []
-    yield Diagnosis(
-        Finding(
-            cause=Cause.LONG_LOG,
-            summary=f"Every open replays the {counted(commits, 'commit')} since {since}.",
-            evidence=[*facts, "Each rank or worker that opens the table replays them again."],
-        ),
-        [
-            _maintenance(
-                table,
-                "Write a checkpoint, and have the table's writer do so every 100 commits or fewer",
-                "create_checkpoint()",
-            )
-        ],
+    finding = Finding(
+        cause=Cause.LONG_LOG,
+        summary=f"Every open replays the {counted(commits, 'commit')} since {since}.",
+        evidence=[*facts, "Each rank or worker that opens the table replays them again."],
     )
+    remedy = _maintenance(
+        table,
+        "Write a checkpoint, and have the table's writer do so every 100 commits or fewer",
+        "create_checkpoint()",
+    )
+    yield Diagnosis(finding, [remedy])
 
 
 def skewed_partitions(evidence: DatasetEvidence, training: Training) -> Iterator[Diagnosis]:
@@ -124,18 +121,16 @@ def skewed_partitions(evidence: DatasetEvidence, training: Training) -> Iterator
         return
     if split.largest_share < _SKEWED_SHARE or _TRAINING_SPLIT.search(split.largest):
         return
-    yield Diagnosis(
-        Finding(
-            cause=Cause.SKEWED_PARTITIONS,
-            summary=f"Of {split.count:,} partitions, {split.largest} holds "
-            f"{split.largest_share:.0%} of the table: {split.skew_factor:,.0f}x the others' mean.",
-            evidence=[
-                "Readers that are dealt whole partitions wait for the one that gets it. "
-                "A job that shares out equal files or row groups does not pay this."
-            ],
-        ),
-        [_copy(table, training)],
+    finding = Finding(
+        cause=Cause.SKEWED_PARTITIONS,
+        summary=f"Of {split.count:,} partitions, {split.largest} holds "
+        f"{split.largest_share:.0%} of the table: {split.skew_factor:,.0f}x the others' mean.",
+        evidence=[
+            "Readers that are dealt whole partitions wait for the one that gets it. "
+            "A job that shares out equal files or row groups does not pay this."
+        ],
     )
+    yield Diagnosis(finding, [_copy(table, training)])
 
 
 def _maintenance(table: DeltaTable, what: str, call: str, risk: str | None = None) -> PlanItem:

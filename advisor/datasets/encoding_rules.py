@@ -111,23 +111,20 @@ def costly_compression(evidence: DatasetEvidence, training: Training) -> Iterato
     fast = _FAST_CODECS.get(evidence.layout.format)
     if fast and (ratio is None or ratio >= _NO_SAVING_RATIO):
         action += f", or with {fast}"
-    yield Diagnosis(
-        Finding(
-            cause=Cause.COSTLY_COMPRESSION,
-            summary=f"Every epoch undoes {packing.codec} compression{saving}.",
-            evidence=[f"One core decodes {amount(speed)} a second."] if speed else [],
-        ),
-        [
-            PlanItem(
-                action=f"{action}.",
-                risk=f"Uncompressed, there are {ratio:.1f}x the bytes to store and to read."
-                if ratio and ratio >= _NO_SAVING_RATIO
-                else None,
-                guides=["data-formats"],
-                needs=[Need.FORMAT],
-            )
-        ],
+    finding = Finding(
+        cause=Cause.COSTLY_COMPRESSION,
+        summary=f"Every epoch undoes {packing.codec} compression{saving}.",
+        evidence=[f"One core decodes {amount(speed)} a second."] if speed else [],
     )
+    remedy = PlanItem(
+        action=f"{action}.",
+        risk=f"Uncompressed, there are {ratio:.1f}x the bytes to store and to read."
+        if ratio and ratio >= _NO_SAVING_RATIO
+        else None,
+        guides=["data-formats"],
+        needs=[Need.FORMAT],
+    )
+    yield Diagnosis(finding, [remedy])
 
 
 def oversized_images(evidence: DatasetEvidence, training: Training) -> Iterator[Diagnosis]:
@@ -152,23 +149,19 @@ def oversized_images(evidence: DatasetEvidence, training: Training) -> Iterator[
         "down to 1/8 scale.",
         guides=["image-size"],
     )
-    yield Diagnosis(
-        Finding(
-            cause=Cause.OVERSIZED_IMAGES,
-            summary=f"The median image is {images.width}x{images.height}: {factor:.0f}x the pixels "
-            f"that training at {wanted} {'needs' if training.image_size else 'would need'}.",
-            evidence=facts,
-        ),
-        [
-            PlanItem(
-                action=action,
-                risk="Pixels change, and small crops lose detail: check accuracy.",
-                guides=["image-size"],
-                needs=[Need.FORMAT],
-            ),
-            *([draft] if images.codec == "jpeg" else []),
-        ],
+    finding = Finding(
+        cause=Cause.OVERSIZED_IMAGES,
+        summary=f"The median image is {images.width}x{images.height}: {factor:.0f}x the pixels "
+        f"that training at {wanted} {'needs' if training.image_size else 'would need'}.",
+        evidence=facts,
     )
+    remedy = PlanItem(
+        action=action,
+        risk="Pixels change, and small crops lose detail: check accuracy.",
+        guides=["image-size"],
+        needs=[Need.FORMAT],
+    )
+    yield Diagnosis(finding, [remedy, *([draft] if images.codec == "jpeg" else [])])
 
 
 def sparse_keyframes(evidence: DatasetEvidence, training: Training) -> Iterator[Diagnosis]:
@@ -176,20 +169,17 @@ def sparse_keyframes(evidence: DatasetEvidence, training: Training) -> Iterator[
     videos = evidence.layout.videos
     if not videos or videos.frames_per_seek <= _WASTEFUL_FRAMES_PER_SEEK:
         return
-    yield Diagnosis(
-        Finding(
-            cause=Cause.SPARSE_KEYFRAMES,
-            summary=f"Keyframes are {videos.keyframe_spacing_frames:,.0f} frames apart, so "
-            f"reaching a random frame decodes {videos.frames_per_seek:,.0f} on average.",
-            evidence=["A job that decodes whole videos from their start does not pay this."],
-        ),
-        [
-            PlanItem(
-                action="Encode the videos again with a keyframe every 16 to 32 frames "
-                "(ffmpeg -g 16), or take several clips from each seek.",
-                risk="The files grow, and encoding again loses some quality.",
-                guides=["video-decoding"],
-                needs=[Need.FORMAT],
-            )
-        ],
+    finding = Finding(
+        cause=Cause.SPARSE_KEYFRAMES,
+        summary=f"Keyframes are {videos.keyframe_spacing_frames:,.0f} frames apart, so "
+        f"reaching a random frame decodes {videos.frames_per_seek:,.0f} on average.",
+        evidence=["A job that decodes whole videos from their start does not pay this."],
     )
+    remedy = PlanItem(
+        action="Encode the videos again with a keyframe every 16 to 32 frames "
+        "(ffmpeg -g 16), or take several clips from each seek.",
+        risk="The files grow, and encoding again loses some quality.",
+        guides=["video-decoding"],
+        needs=[Need.FORMAT],
+    )
+    yield Diagnosis(finding, [remedy])

@@ -64,22 +64,18 @@ def damage(evidence: DatasetEvidence, training: Training) -> Iterator[Diagnosis]
     layout = evidence.layout
     if not layout.damage:
         return
-    yield Diagnosis(
-        Finding(
-            cause=Cause.CORRUPT_FILE if layout.format == "files" else Cause.CORRUPT_SHARD,
-            summary=f"{len(layout.damage)} of the {counted(layout.inspected_files, 'file')} "
-            "opened could not be read.",
-            evidence=[f"{each.file}: {each.problem}." for each in layout.damage[:_NAMED_FILES]],
-        ),
-        [
-            PlanItem(
-                action="Copy or write the damaged files again, and check the rest of the data set "
-                "against its source. A reader that skips errors drops their samples in silence.",
-                guides=["data-formats"],
-            )
-        ],
-        breaks_job=True,
+    finding = Finding(
+        cause=Cause.CORRUPT_FILE if layout.format == "files" else Cause.CORRUPT_SHARD,
+        summary=f"{len(layout.damage)} of the {counted(layout.inspected_files, 'file')} "
+        "opened could not be read.",
+        evidence=[f"{each.file}: {each.problem}." for each in layout.damage[:_NAMED_FILES]],
     )
+    remedy = PlanItem(
+        action="Copy or write the damaged files again, and check the rest of the data set "
+        "against its source. A reader that skips errors drops their samples in silence.",
+        guides=["data-formats"],
+    )
+    yield Diagnosis(finding, [remedy], breaks_job=True)
 
 
 def too_few_shards(evidence: DatasetEvidence, training: Training) -> Iterator[Diagnosis]:
@@ -169,15 +165,13 @@ def small_files(evidence: DatasetEvidence, training: Training) -> Iterator[Diagn
         facts.append("That hurts on network storage, and hardly on a local SSD or once cached.")
     # A race has measured what packing gains, and gives that advice.
     packing = [] if is_loose and evidence.race else [_packing(layout)]
-    yield Diagnosis(
-        Finding(
-            cause=Cause.SMALL_FILES,
-            summary=f"{'' if layout.all_files_known else 'At least '}{layout.listed_files:,} files "
-            f"of about {amount(layout.median_file_bytes)}: each costs {cost}, every epoch.",
-            evidence=facts,
-        ),
-        [*packing, *(_in_the_same_format(layout) if is_loose else ())],
+    finding = Finding(
+        cause=Cause.SMALL_FILES,
+        summary=f"{'' if layout.all_files_known else 'At least '}{layout.listed_files:,} files "
+        f"of about {amount(layout.median_file_bytes)}: each costs {cost}, every epoch.",
+        evidence=facts,
     )
+    yield Diagnosis(finding, [*packing, *(_in_the_same_format(layout) if is_loose else ())])
 
 
 def _packing(layout: Layout) -> PlanItem:

@@ -1,4 +1,4 @@
-"""From a data set's evidence to its report."""
+"""Turns a data set's evidence into its report."""
 
 from collections.abc import Iterator
 
@@ -6,12 +6,6 @@ from msgspec.structs import asdict
 
 from stoker.advisor.datasets import delta_rules, encoding_rules, file_rules, ranking
 from stoker.advisor.datasets.file_rules import Training
-from stoker.advisor.datasets.ranking import (
-    decoder_advice,
-    decoder_gaps,
-    decoder_outcome,
-    rank_contenders,
-)
 from stoker.advisor.judging import judge as judging
 from stoker.advisor.judging.causes import Cause
 from stoker.advisor.report.dataset import Dataset
@@ -56,9 +50,9 @@ def judge(evidence: DatasetEvidence, training: Training) -> Report:
     decoder_race = None
     from_races: list[PlanItem] = []
     if evidence.decoder_race:
-        decoder_race = rank_contenders(evidence.decoder_race)
-        from_races += decoder_advice(decoder_race)
-        gaps += decoder_gaps(decoder_race)
+        decoder_race = ranking.rank_contenders(evidence.decoder_race)
+        from_races += ranking.decoder_advice(decoder_race)
+        gaps += ranking.decoder_gaps(decoder_race)
     if race and (advice := ranking.format_advice(race)):
         from_races.append(advice)
     table = None if layout.damage else layout.delta
@@ -69,7 +63,7 @@ def judge(evidence: DatasetEvidence, training: Training) -> Report:
         f"{f'{layout.table} table, in {title}' if layout.table else title}: {contents_of(layout)}.",
         f"{counted(len(diagnoses), 'finding')}." if diagnoses else _all_clear(layout),
         *([ranking.format_outcome(race)] if race else []),
-        *([decoder_outcome(decoder_race)] if decoder_race else []),
+        *([ranking.decoder_outcome(decoder_race)] if decoder_race else []),
     ]
     return Report(
         command="dataset",

@@ -88,7 +88,7 @@ def measured_job(report: Report, name: str) -> MeasuredJob:
 
 
 def as_tests(measurements: Sequence[Measurement]) -> list[StorageTest]:
-    """Those meant to be cold come first."""
+    """Returns the measurements as the report's tests, with those meant to be cold first."""
     ordered = sorted(
         measurements,
         key=lambda m: (m.test.warm, _PATTERNS.index(m.test.pattern), m.test.block_bytes or 0),
@@ -145,7 +145,7 @@ def is_cpu_bound(sweep: Sweep) -> bool:
 
 
 def demand_of(job: MeasuredJob, storage: Storage, contents: Contents) -> Demand | None:
-    """None where the bytes that a step reads are unknown."""
+    """Returns what the job would read, against the supply. None if a step's bytes are unknown."""
     ranks = job.ranks / job.nodes * min(job.nodes, storage.nodes or 1)
     batches_per_s = ranks * 1000 / job.step_ms
     samples_per_s = batches_per_s * (job.batch or 1)
@@ -204,7 +204,7 @@ def _ratio(demand: Demand, test: StorageTest) -> float:
 
 
 def _ratio_at(demand: Demand, tests: list[StorageTest]) -> float | None:
-    """Between the two nearest tests. Nothing is guessed outside the sweep."""
+    """Returns supply over demand at the job's readers, interpolated. None outside the sweep."""
     below = [test for test in tests if (test.concurrency or 1) <= demand.readers]
     above = [test for test in tests if (test.concurrency or 1) >= demand.readers]
     if not below or not above:
@@ -215,12 +215,12 @@ def _ratio_at(demand: Demand, tests: list[StorageTest]) -> float | None:
 
 
 def readers_needed(demand: Demand, tests: list[StorageTest]) -> int:
-    """The nearest count above the job's that gave enough, or else the nearest below."""
+    """Returns the nearest count of readers that gave enough, preferring one above the job's."""
     enough = [test.concurrency or 1 for test in tests if _ratio(demand, test) >= 1]
     return next((readers for readers in enough if readers > demand.readers), enough[-1])
 
 
 def stopped_short(demand: Demand, sweep: Sweep) -> bool:
-    """The job has more readers than were tried, and may get more than any test did."""
+    """Returns whether the sweep was still rising when it ended, below the job's readers."""
     is_rising = sweep.knee is None and not is_cpu_bound(sweep)
     return is_rising and (sweep.peak.concurrency or 1) < demand.readers

@@ -1,4 +1,4 @@
-"""From the evidence of `stoker storage` to its report."""
+"""Turns the evidence of `stoker storage` into its report."""
 
 import math
 import statistics
@@ -66,7 +66,7 @@ def judge(evidence: StorageEvidence, job: MeasuredJob | None) -> Report:
 
 def _summary(storage: Storage) -> str:
     if storage.demand:
-        return _against(storage.demand, storage)
+        return _demand_summary(storage.demand, storage)
     subject = f"{storage.filesystem} ({KINDS[storage.kind or 'other'].name})"
     if not storage.sweeps:
         return f"The data is on {subject}."
@@ -77,7 +77,7 @@ def _summary(storage: Storage) -> str:
     return f"At its best, {state}, {subject} gave{together}: {rates}."
 
 
-def _against(demand: Demand, storage: Storage) -> str:
+def _demand_summary(demand: Demand, storage: Storage) -> str:
     needs = f"The job needs {rate(demand.bytes_per_s)}"
     if demand.opens_per_s:
         needs += f" and {number(demand.opens_per_s)} opens a second"

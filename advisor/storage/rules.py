@@ -90,13 +90,15 @@ def _shortfall(
         )
     if peak < 1:
         if not stopped_short(demand, sweep):
-            yield from _limits(storage, demand, sweep, evidence)
+            yield from _limits_at_peak(storage, demand, sweep, evidence)
     elif own is not None and own < 1:
         needed = readers_needed(demand, points(storage.tests, sweep))
-        yield _other_readers(job, demand, needed, evidence)
+        yield _wrong_reader_count(job, demand, needed, evidence)
 
 
-def _other_readers(job: MeasuredJob, demand: Demand, needed: int, evidence: list[str]) -> Diagnosis:
+def _wrong_reader_count(
+    job: MeasuredJob, demand: Demand, needed: int, evidence: list[str]
+) -> Diagnosis:
     """Diagnoses storage that gives enough, but not to as many readers as the job has."""
     workers = math.ceil(needed * (job.workers or 1) / demand.readers)
     summary = (
@@ -129,7 +131,7 @@ def _other_readers(job: MeasuredJob, demand: Demand, needed: int, evidence: list
     )
 
 
-def _limits(
+def _limits_at_peak(
     storage: Storage, demand: Demand, sweep: Sweep, evidence: list[str]
 ) -> Iterator[Diagnosis]:
     """Yields why even the best concurrency falls short. Large reads show if it is bandwidth."""

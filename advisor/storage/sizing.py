@@ -82,7 +82,7 @@ def size_cluster(workload: Workload) -> Sizing:
 
 
 def _shards(workload: Workload, workers: int) -> Shards:
-    """A whole number for each reader, or some readers run dry before the others."""
+    """Plans a whole number of shards for each reader, so that none runs dry before the others."""
     readers, data_bytes = workload.gpus * workers, workload.dataset_bytes
     if not data_bytes:
         return Shards(readers=readers, count=None, size_bytes=None)
@@ -116,7 +116,7 @@ def _cache(workload: Workload, nodes: int, bytes_per_s: float) -> CacheSize | No
 
 
 def lru_hit_share(cached_share: float, nodes: int) -> float:
-    """For a node that reads a fresh random 1/nodes of the data in each epoch.
+    """Returns an LRU cache's hit rate, where each epoch gives a node a random 1/nodes of the data.
 
     Once it has read a share x of the data in this epoch, the rest of its cache is spread over the
     1 - x that may still come, so the next read hits with the chance (c - x) / (1 - x). This is the
@@ -129,7 +129,7 @@ def lru_hit_share(cached_share: float, nodes: int) -> float:
 
 
 def compare_options(sizing: Sizing) -> list[StorageOption]:
-    """In order of preference, where several fit."""
+    """Returns the three storage options, in order of preference where several fit."""
     return [_object_storage(sizing), _nvme_cache(sizing), _file_system(sizing)]
 
 

@@ -197,23 +197,20 @@ def rebalance_diagnosis(pause: Pause, interval: ClientSetting) -> Diagnosis:
     interval_s = (interval.value or 0) / 1000
     cause = "That" if pause.seconds >= interval_s else "A longer pause"
     safe_ms = 60_000 * math.ceil(3 * pause.seconds / 60)
-    return Diagnosis(
-        Finding(
-            cause=Cause.REBALANCE_RISK,
-            summary=f"The job goes {duration(pause.seconds)} without a poll, which risks a "
-            f"rebalance: {POLL_INTERVAL} allows {duration(interval_s)} ({interval.origin}).",
-            evidence=[
-                f"{cause} drops the consumer from its group, and the records since its last "
-                "commit are read twice. A consumer that uses assign() is not affected."
-            ],
-            location=pause.location,
-        ),
-        [
-            PlanItem(
-                action=f"Set {POLL_INTERVAL}={safe_ms} on the consumer, or pause() its partitions "
-                "and keep polling during validation and checkpoints.",
-                risk="A consumer that is really stuck then keeps its partitions for that long.",
-                guides=["kafka"],
-            )
+    finding = Finding(
+        cause=Cause.REBALANCE_RISK,
+        summary=f"The job goes {duration(pause.seconds)} without a poll, which risks a "
+        f"rebalance: {POLL_INTERVAL} allows {duration(interval_s)} ({interval.origin}).",
+        evidence=[
+            f"{cause} drops the consumer from its group, and the records since its last "
+            "commit are read twice. A consumer that uses assign() is not affected."
         ],
+        location=pause.location,
     )
+    remedy = PlanItem(
+        action=f"Set {POLL_INTERVAL}={safe_ms} on the consumer, or pause() its partitions "
+        "and keep polling during validation and checkpoints.",
+        risk="A consumer that is really stuck then keeps its partitions for that long.",
+        guides=["kafka"],
+    )
+    return Diagnosis(finding, [remedy])

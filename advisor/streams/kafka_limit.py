@@ -1,4 +1,4 @@
-"""Which part of the way from the producers to the model sets a job's pace."""
+"""Finds which part of the way from the producers to the model sets a job's pace."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -51,7 +51,7 @@ def find_limit(
             return _unknown("the job waits for input, but was not seen in a Kafka consumer", idle)
     in_consumer = sum(each.finding.cost_share or 0 for each in job.losses)
     if in_consumer < job.input_wait_share / 2:
-        return partitions if idle else _elsewhere(job)
+        return partitions if idle else _limit_outside_kafka(job)
 
     worst = job.losses[0].finding
     own = [_with_partitions_counted(each, job, topic) for each in job.losses]
@@ -87,7 +87,7 @@ def _once_caught_up(job: ConsumingJob, topic: KafkaStream) -> str:
     )
 
 
-def _elsewhere(job: ConsumingJob) -> Limit:
+def _limit_outside_kafka(job: ConsumingJob) -> Limit:
     staged = [each.location for each in job.report.pipeline]
     looped = [each.location for each in job.report.breakdown if each.group == "input"]
     line = next(filter(None, [*staged, *looped]), None)
@@ -126,49 +126,43 @@ def _idle_consumers(job: ConsumingJob, topic: KafkaStream) -> Diagnosis:
     )
     if count >= job.ranks:
         action += f" Until then, use at most {counted(count // job.ranks, 'worker')} a rank."
-    return Diagnosis(
-        Finding(
-            cause=Cause.TOO_FEW_PARTITIONS,
-            summary=f"The job has {job.consumers} consumers for {counted(count, 'partition')}, "
-            f"which leaves {job.consumers - count} with nothing to read.",
-            evidence=[
-                f"That is {counted(job.ranks, 'rank')} with {counted(job.workers, 'worker')} each. "
-                "A group gives a partition to one consumer."
-            ],
-            location=job.loader_location,
-        ),
-        [
-            PlanItem(
-                action=action,
-                risk="It cannot be undone, keys move to other partitions, and the records already "
-                "written stay where they are.",
-                guides=["kafka"],
-            )
+    finding = Finding(
+        cause=Cause.TOO_FEW_PARTITIONS,
+        summary=f"The job has {job.consumers} consumers for {counted(count, 'partition')}, "
+        f"which leaves {job.consumers - count} with nothing to read.",
+        evidence=[
+            f"That is {counted(job.ranks, 'rank')} with {counted(job.workers, 'worker')} each. "
+            "A group gives a partition to one consumer."
         ],
+        location=job.loader_location,
     )
+    remedy = PlanItem(
+        action=action,
+        risk="It cannot be undone, keys move to other partitions, and the records already "
+        "written stay where they are.",
+        guides=["kafka"],
+    )
+    return Diagnosis(finding, [remedy])
 
 
 def _slow_producers(wait: Finding, job: ConsumingJob, topic: KafkaStream, why: str) -> Diagnosis:
     needed = job.needed_records_per_s
     target = f"to {number(needed)} records a second" if needed else "to what the job can train on"
-    return Diagnosis(
-        Finding(
-            cause=Cause.SLOW_PRODUCERS,
-            summary=f"The job waits {wait.cost_share:.0%} of the step for records that the "
-            f"producers have not yet written to {topic.topic}.",
-            evidence=[why],
-            location=wait.location,
-            cost_share=wait.cost_share,
-        ),
-        [
-            PlanItem(
-                action=f"Raise the producers' rate {target}, or fill the wait with stored "
-                "records from a replay buffer. No consumer setting or worker can help.",
-                risk="Replayed records are trained on more than once.",
-                guides=["kafka"],
-            )
-        ],
+    finding = Finding(
+        cause=Cause.SLOW_PRODUCERS,
+        summary=f"The job waits {wait.cost_share:.0%} of the step for records that the "
+        f"producers have not yet written to {topic.topic}.",
+        evidence=[why],
+        location=wait.location,
+        cost_share=wait.cost_share,
     )
+    remedy = PlanItem(
+        action=f"Raise the producers' rate {target}, or fill the wait with stored "
+        "records from a replay buffer. No consumer setting or worker can help.",
+        risk="Replayed records are trained on more than once.",
+        guides=["kafka"],
+    )
+    return Diagnosis(finding, [remedy])
 
 
 def _slow_fetching(
@@ -259,7 +253,10 @@ def _had_backlog(
         )
         if 1 / _ALIKE <= ratio <= _ALIKE:
             return False, rates
-    if job.training_unix_s and (told := _by_timestamps(job, evidence, topic, group))[0] is not None:
+    if (
+        job.training_unix_s
+        and (told := _backlog_by_timestamps(job, evidence, topic, group))[0] is not None
+    ):
         return told
     if ratio and ratio < 1:
         return True, rates
@@ -269,7 +266,7 @@ def _had_backlog(
     )
 
 
-def _by_timestamps(
+def _backlog_by_timestamps(
     job: ConsumingJob, evidence: TopicEvidence, topic: KafkaStream, group: GroupProgress | None
 ) -> tuple[bool | None, str]:
     start_s, end_s = job.training_unix_s or (0, 0)

@@ -1,4 +1,4 @@
-"""From what was seen of a topic, and of a job that reads it, to the report."""
+"""Turns what was seen of a topic, and of a job that reads it, into the report."""
 
 from collections.abc import Iterator, Sequence
 
@@ -58,7 +58,8 @@ def kafka_report(
     group, reading = group_progress(evidence), evidence.reading
     topic = topic_section(evidence, group)
     records_per_s = reading.records / reading.seconds if reading and reading.records else None
-    diagnoses = list(_lag_diagnoses(topic, group))
+    fault = group and _lag_fault(topic, group)
+    diagnoses = [_lagging(topic, group, fault)] if group and fault else []
     gaps = list(_topic_gaps(evidence, topic, group))
     summary = _summary(topic, records_per_s, group.lag if group else None)
     if job:
@@ -117,11 +118,6 @@ def _summary(topic: KafkaStream, records_per_s: float | None, lag: int | None) -
         at_least = "at least " if topic.without_lag else ""
         sentences.append(f"The lag of group {topic.group} is {at_least}{lag:,}{trend}.")
     return " ".join(sentences)
-
-
-def _lag_diagnoses(topic: KafkaStream, group: GroupProgress | None) -> Iterator[Diagnosis]:
-    if group and (summary := _lag_fault(topic, group)):
-        yield _lagging(topic, group, summary)
 
 
 def _lag_fault(topic: KafkaStream, group: GroupProgress) -> str | None:
@@ -231,15 +227,13 @@ def _skew_diagnoses(evidence: TopicEvidence, topic: KafkaStream) -> Iterator[Dia
         (partition, share), what = hot, "gets {:.0%} of the new records"
     else:
         return
-    yield Diagnosis(
-        Finding(
-            cause=Cause.PARTITION_SKEW,
-            summary=f"Partition {partition} {what.format(share)}, {share * count:.1f} times an "
-            "even share.",
-            evidence=[f"One consumer reads it, so {count} of them do the work of {1 / share:.1f}."],
-        ),
-        [_OLD_RECORDS if writes_tell and not hot else _NEW_KEY],
+    finding = Finding(
+        cause=Cause.PARTITION_SKEW,
+        summary=f"Partition {partition} {what.format(share)}, {share * count:.1f} times an "
+        "even share.",
+        evidence=[f"One consumer reads it, so {count} of them do the work of {1 / share:.1f}."],
     )
+    yield Diagnosis(finding, [_OLD_RECORDS if writes_tell and not hot else _NEW_KEY])
 
 
 def _outlier(offsets: list[float]) -> tuple[int, float] | None:

@@ -1,4 +1,4 @@
-"""From a reading of a tf.data service to its report, and what a job would draw from it."""
+"""Turns a reading of a tf.data service into a report, and sets it against a job's need."""
 
 import math
 from collections.abc import Iterator
@@ -23,12 +23,20 @@ _MIN_ROUNDS = 3
 _MANY_RECORDS_PER_S = 200
 _SMALL_RECORD_BYTES = 10_000
 _BUSY_READER_SHARE = 0.8
+_GUIDES = ["tf-data-service"]
+_BATCH_FIRST = "If a job needs more, batch before `distribute`, so that each element is larger."
+_TINY_RECORDS = Diagnosis(
+    Finding(
+        cause=Cause.WORKER_OVERHEAD,
+        summary="The elements are small and many, and each costs a request of its own.",
+        evidence=["At this rate the requests may be the limit, and not the preprocessing."],
+    ),
+    [PlanItem(action=_BATCH_FIRST, guides=_GUIDES)],
+)
 _JOB_RECORD = (
     "the dispatcher's record of one job. Workers hold its task and buffers until the dispatcher "
     "collects them, by default within half an hour."
 )
-
-_GUIDES = ["tf-data-service"]
 
 
 def judge_service(evidence: ServiceEvidence, url: str) -> Report:
@@ -60,14 +68,16 @@ def judge_service(evidence: ServiceEvidence, url: str) -> Report:
             f"({rate(timed.bytes / timed.seconds)}) of {what} from {workers}."
         )
     stream = Stream(url=url, records_per_s=records_per_s, service=service)
-    report = Report(
+    findings, plan = judge([_TINY_RECORDS] if _sends_tiny_records(stream) else [])
+    return Report(
         command="stream",
         summary=summary,
         stream=stream,
+        findings=findings,
+        plan=plan,
         gaps=list(_gaps(evidence, service)),
         failures=[evidence.failure] if evidence.failure else [],
     )
-    return _with_small_records(report) if _sends_tiny_records(stream) else report
 
 
 def _past_warm_up(evidence: ServiceEvidence, workers: int) -> Tally | None:
@@ -94,17 +104,6 @@ def _sends_tiny_records(stream: Stream) -> bool:
 
 def _reader_is_busy(evidence: ServiceEvidence, service: DataService) -> bool:
     return (service.reader_busy_cores or 0) >= _BUSY_READER_SHARE * evidence.reader_cores
-
-
-def _with_small_records(report: Report) -> Report:
-    finding = Finding(
-        cause=Cause.WORKER_OVERHEAD,
-        summary="The elements are small and many, and each costs a request of its own.",
-        evidence=["At this rate the requests may be the limit, and not the preprocessing."],
-    )
-    action = "If a job needs more, batch before `distribute`, so that each element is larger."
-    findings, plan = judge([Diagnosis(finding, [PlanItem(action=action, guides=_GUIDES)])])
-    return replace(report, findings=findings, plan=plan)
 
 
 def _gaps(evidence: ServiceEvidence, service: DataService) -> Iterator[str]:
@@ -164,7 +163,7 @@ def with_demand(
             demand, records_per_s=supply / ratio, supply_ratio=ratio, workers_needed=needed
         )
         said += f" The service gives {ratio:.0%} of that."
-        report = _advised(report, ratio, service.workers, needed, job, settings)
+        report = _with_worker_advice(report, ratio, service.workers, needed, job, settings)
         if needed is None:
             gaps.append("How many workers it takes is unknown while the reader may be the limit.")
     return replace(
@@ -186,7 +185,7 @@ def _records_a_batch(lengths: list[int], batch: int | None) -> int | None:
     return batch if is_sample else None
 
 
-def _advised(
+def _with_worker_advice(
     report: Report,
     ratio: float,
     workers: int,

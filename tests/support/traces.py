@@ -4,7 +4,8 @@ import json
 
 from stoker.advisor.diagnosis.judge import judge
 from stoker.tools.evidence.job import JobEvidence, Recording
-from stoker.tools.readers.timelines import measure, read_timeline
+from stoker.tools.readers.timelines import measure
+from stoker.tools.readers.timelines.measure import read_timeline
 
 NO_WORKERS = "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"
 WORKERS = "enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__"

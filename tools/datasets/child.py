@@ -4,7 +4,7 @@ import json
 import pkgutil
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -13,7 +13,7 @@ import msgspec
 from stoker.tools.datasets.delta.places import find_table
 from stoker.tools.datasets.delta.table import TableInspection
 from stoker.tools.datasets.inspection import inspect
-from stoker.tools.datasets.recognition import recognise
+from stoker.tools.datasets.recognition import Selection, recognise
 from stoker.tools.datasets.store import BUCKET_LIMIT_BYTES, BUCKET_LIMIT_REQUESTS, Say, open_store
 from stoker.tools.datasets.supervision import Request
 from stoker.tools.encoding import encodable
@@ -32,25 +32,21 @@ def gather(request: Request, say: Say) -> Iterator[DatasetEvidence]:
         bucket = Bucket(
             request.location, max_requests=BUCKET_LIMIT_REQUESTS, max_bytes=BUCKET_LIMIT_BYTES
         )
-    if place := find_table(request.location, bucket, request.log_copy):
-        table = TableInspection(place, say)
+    selection: Selection | None
+    if place := find_table(request.location, bucket, request.log_copy, say):
+        table = TableInspection(place)
         for evidence in table.steps():
             yield evidence
-        if not table.rows:
-            if request.race:
-                raise StokerError("No race was run, as no rows of the table could be read.")
-            return
-        store, selection = table.rows
+        selection = table.rows
     else:
-        store = open_store(request.location, say, bucket=bucket)
-        selection = recognise(store, say)
-        yield (evidence := inspect(store, selection, say))
+        selection = recognise(open_store(request.location, say, bucket=bucket))
+        yield (evidence := inspect(selection))
     if request.race:
+        if not selection:
+            raise StokerError("No race was run, as no rows of the table could be read.")
         say("Preparing the race")
-        race: Callable[..., DatasetEvidence] = pkgutil.resolve_name(
-            f"stoker.tools.datasets.race.{request.race.name}:race"
-        )
-        yield race(store, selection, evidence, request.race, say)
+        race = pkgutil.resolve_name(f"stoker.tools.datasets.race.{request.race.name}:race")
+        yield race(selection, evidence, request.race)
 
 
 def _needs_torch(request: Request) -> bool:

@@ -16,7 +16,7 @@ from pathlib import Path
 from stoker.tools.datasets import pairing
 from stoker.tools.datasets.formats import Sample, Shard, make_sample, sample_bytes
 from stoker.tools.datasets.recognition import Selection, recognise, training_split
-from stoker.tools.datasets.store import Say, Store, open_store, reading
+from stoker.tools.datasets.store import Store, open_store, reading
 from stoker.tools.errors import StokerError
 
 MANIFEST = "shards.json"
@@ -30,11 +30,12 @@ Parts = list[str]
 Writer = Callable[[Iterable[Sample], Path], None]
 
 
-def plan(store: Store, selection: Selection, say: Say) -> list[Parts]:
-    """The training files, each shard alone or each sample's parts together.
+def file_groups(selection: Selection) -> list[Parts]:
+    """Returns the training files in groups: each shard alone, or each sample's parts together.
 
     Loose samples are shuffled, as a stream cannot undo an order by class.
     """
+    store = selection.store
     if store.table:
         raise StokerError(
             f"{store.location} is a table of {store.table}: its files may hold rows that were "
@@ -46,11 +47,11 @@ def plan(store: Store, selection: Selection, say: Say) -> list[Parts]:
         return [[name] for name in names]
 
     def read(name: str) -> bytes:
-        say("Looking for labels that have no input")
+        store.say("Looking for labels that have no input")
         with reading(store, name), store.open(name) as file:
             return file.read(_COMPARED_BYTES)
 
-    say("Matching labels to inputs")
+    store.say("Matching labels to inputs")
     parts, strays = pairing.pair(selection.names, store.names)
     pairing.check(names, strays, read)
     return random.Random(0).sample([parts[name] for name in names], len(names))
@@ -71,10 +72,9 @@ def _check_shards(store: Store, shard_type: type[Shard], names: list[str]) -> No
         seen[name] = fields
 
 
-def read_samples(
-    store: Store, selection: Selection, groups: list[Parts]
-) -> Iterator[tuple[Parts, Sample]]:
-    """Each sample, with the files that it came from."""
+def read_samples(selection: Selection, groups: list[Parts]) -> Iterator[tuple[Parts, Sample]]:
+    """Yields each sample, with the files that it came from."""
+    store = selection.store
     for group in groups:
         with reading(store, group[0]):
             if selection.shard_type:
@@ -95,7 +95,7 @@ def _loose_sample(store: Store, group: Parts) -> Sample:
 def write_shards(
     shards: Iterable[Iterable[Sample]], folder: Path, write: Writer, suffix: str
 ) -> int:
-    """The manifest holds each shard's count of samples, from which readers take equal shares."""
+    """Writes the shards and a manifest of their counts. Returns the number of samples."""
     counts: Counter[str] = Counter()
 
     def counted(samples: Iterable[Sample], name: str) -> Iterator[Sample]:
@@ -133,13 +133,13 @@ def main(write: Writer, suffix: str, sharded: bool) -> None:
 
 def _convert(source: str, target: Path, write: Writer, suffix: str, shard_bytes: float) -> str:
     store = open_store(source, lambda _: None, whole=True)
-    selection = recognise(store, lambda _: None)
-    groups = plan(store, selection, lambda _: None)
+    selection = recognise(store)
+    groups = file_groups(selection)
     if not shard_bytes:
         some = random.Random(0).sample(groups, min(len(groups), 100))
         total_bytes = sum(map(store.size_bytes, chain(*some))) / len(some) * len(groups)
         shard_bytes = min(max(total_bytes / _WANTED_SHARDS, _MIN_SHARD_BYTES), _MAX_SHARD_BYTES)
-    samples = (sample for _, sample in read_samples(store, selection, groups))
+    samples = (sample for _, sample in read_samples(selection, groups))
     count = write_shards(_cut(samples, shard_bytes), target, write, suffix)
     lines = [f"Wrote {count:,} samples to {os.path.abspath(target)}.", *store.gaps]
     if unused := set(store.names).difference(*groups):

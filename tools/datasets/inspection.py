@@ -5,14 +5,15 @@ import statistics
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from itertools import islice
 
-from stoker.tools.datasets.formats import Facts, Shard, looks_pickled
+from msgspec.structs import replace
+
+from stoker.tools.datasets.formats import Shard, ShardFacts, looks_pickled
 from stoker.tools.datasets.media import SUFFIX_KINDS, MediaSurvey
 from stoker.tools.datasets.metering import LimitReached
 from stoker.tools.datasets.recognition import Selection, training_split
-from stoker.tools.datasets.store import Damaged, Say, Store, reading
+from stoker.tools.datasets.store import Damaged, Store, reading
 from stoker.tools.errors import MissingExtra
 from stoker.tools.evidence.dataset import Damage, DatasetEvidence, Layout
 from stoker.tools.evidence.delta import DELTA_LAKE
@@ -34,12 +35,12 @@ _LFS_POINTER = b"version https://git-lfs"
 _MAX_POINTER_BYTES = 200
 
 
-class Survey:
-    def __init__(self, store: Store, selection: Selection, say: Say) -> None:
-        self._store, self._selection, self._say = store, selection, say
-        self._budget_bytes = _BUCKET_BUDGET_BYTES if store.in_bucket else _LOCAL_BUDGET_BYTES
+class _FileSurvey:
+    def __init__(self, selection: Selection) -> None:
+        self._store, self._selection = selection.store, selection
+        self._budget_bytes = _BUCKET_BUDGET_BYTES if self._store.in_bucket else _LOCAL_BUDGET_BYTES
         self.opened: list[str] = []
-        self.facts: dict[str, Facts] = {}
+        self.facts: dict[str, ShardFacts] = {}
         self.media = MediaSurvey()
         self.damage: list[Damage] = []
         self.gaps: list[str] = []
@@ -68,7 +69,7 @@ class Survey:
         for name in chosen:
             if time.monotonic() > deadline_s and len(self.opened) >= _MIN_OPENED_FILES:
                 return
-            self._say(f"Reading {name}")
+            self._store.say(f"Reading {name}")
             try:
                 with self._noting_damage(name):
                     self._check_for_content(name, sizes[name])
@@ -108,7 +109,7 @@ class Survey:
             try:
                 with shard_type(self._store, name, self._budget_bytes // 2) as shard:
                     for sample in islice(shard.samples(), _PEEKED_SAMPLES):
-                        self._say(f"Reading {name}")
+                        self._store.say(f"Reading {name}")
                         self._look_at(max(sample.values(), key=len))
             except LimitReached:
                 self.gaps.append("Some samples lie in pieces too large to read for a look at them.")
@@ -128,23 +129,22 @@ class Survey:
             self.gaps.append("Some samples start like images or recordings, but did not decode.")
 
 
-def inspect(store: Store, selection: Selection, say: Say) -> DatasetEvidence:
+def inspect(selection: Selection) -> DatasetEvidence:
+    store, names, shard_type = selection.store, selection.names, selection.shard_type
     gaps = [*store.gaps, *selection.gaps]
-    names, shard_type = selection.names, selection.shard_type
     training = training_split(names) if shard_type and not store.follows_log else names
     if len(training) < len(names):
         gaps.append(f"Validation and test files ({len(names) - len(training):,}) were left out.")
         names = training
     unread_table = None if store.follows_log else store.table
     if unread_table:
-        gaps.append(_unread(unread_table))
-    sizes = _sizes(store, names, say)
-    survey = Survey(store, selection, say)
+        gaps.append(_unread_table_gap(unread_table))
+    sizes = _sizes(store, names)
+    survey = _FileSurvey(selection)
     survey.open_some(sizes)
     gaps += survey.gaps
-    gaps += _coverage(survey, len(names))
+    gaps += _coverage_gaps(survey, len(names))
     known, facts = not store.gaps and not unread_table, survey.facts
-    totals = _totals(selection, survey, sizes, len(names)) if known else _Totals()
     streamed = shard_type is not None and shard_type.access == "stream"
     chunkings = [each.chunking for each in facts.values() if each.chunking]
     chunkings.sort(key=lambda each: each.read_bytes)
@@ -159,10 +159,6 @@ def inspect(store: Store, selection: Selection, say: Say) -> DatasetEvidence:
         listed_files=len(names),
         inspected_files=len(survey.opened),
         median_file_bytes=statistics.median_high(sizes.values()),
-        total_bytes=totals.total_bytes,
-        samples=totals.samples,
-        pieces=totals.pieces if streamed else None,
-        estimated=totals.estimated,
         chunking=chunkings[len(chunkings) // 2] if chunkings else None,
         compression=largest_first[0].compression if facts else None,
         images=survey.media.images() or (largest_first[0].images if facts else None),
@@ -170,6 +166,8 @@ def inspect(store: Store, selection: Selection, say: Say) -> DatasetEvidence:
         audio=survey.media.audio(),
         damage=survey.damage,
     )
+    if known:
+        layout = _with_totals(layout, selection, survey, sizes)
     every_size = streamed and known and len(sizes) == len(names)
     return DatasetEvidence(
         layout=layout,
@@ -178,7 +176,7 @@ def inspect(store: Store, selection: Selection, say: Say) -> DatasetEvidence:
     )
 
 
-def _unread(table: str) -> str:
+def _unread_table_gap(table: str) -> str:
     cause = f"This is a table of {table}, whose log Stoker does not read."
     if table == DELTA_LAKE:
         cause = f"This holds, or lies in, a {table} table. Name the table's own folder to judge it."
@@ -188,34 +186,29 @@ def _unread(table: str) -> str:
     )
 
 
-@dataclass
-class _Totals:
-    total_bytes: int | None = None
-    samples: int | None = None
-    pieces: int | None = None
-    estimated: list[str] = field(default_factory=list)
-
-
-def _totals(selection: Selection, survey: Survey, sizes: dict[str, int], files: int) -> _Totals:
+def _with_totals(
+    layout: Layout, selection: Selection, survey: _FileSurvey, sizes: dict[str, int]
+) -> Layout:
+    """Returns the layout with its totals, scaled up from the files that were sized or opened."""
+    files, facts = layout.listed_files or 0, survey.facts.values()
     total_bytes = round(statistics.fmean(sizes.values()) * files)
-    totals = _Totals(total_bytes, estimated=["total_bytes"] if len(sizes) < files else [])
-    if selection.kind in SUFFIX_KINDS.values():
-        totals.samples = files
-    if not (facts := survey.facts):
-        return totals
+    estimated = ["total_bytes"] if len(sizes) < files else []
+    samples, pieces = files if selection.kind in SUFFIX_KINDS.values() else None, None
     whole = len(facts) == files
-    totals.pieces = round(statistics.fmean(each.pieces for each in facts.values()) * files)
-    if not whole and totals.pieces != files:
-        totals.estimated.append("pieces")
-    if not survey.damage and all(each.samples is not None for each in facts.values()):
-        scale = 1 if whole else total_bytes / sum(sizes[name] for name in facts)
-        totals.samples = round(scale * sum(each.samples or 0 for each in facts.values()))
-        if not (whole and all(each.exact for each in facts.values())):
-            totals.estimated.append("samples")
-    return totals
+    if facts:
+        pieces = round(statistics.fmean(each.pieces for each in facts) * files)
+        estimated += ["pieces"] if not whole and pieces != files else []
+    if facts and not survey.damage and all(each.samples is not None for each in facts):
+        scale = 1 if whole else total_bytes / sum(sizes[name] for name in survey.facts)
+        samples = round(scale * sum(each.samples or 0 for each in facts))
+        estimated += [] if whole and all(each.exact for each in facts) else ["samples"]
+    pieces = pieces if layout.access == "stream" else None
+    return replace(
+        layout, total_bytes=total_bytes, samples=samples, pieces=pieces, estimated=estimated
+    )
 
 
-def _coverage(survey: Survey, files: int) -> list[str]:
+def _coverage_gaps(survey: _FileSurvey, files: int) -> list[str]:
     if 0 < len(survey.opened) < files:
         read = f"{len(survey.opened):,} of {files:,} files were opened"
     elif not all(each.exact for each in survey.facts.values()):
@@ -225,11 +218,11 @@ def _coverage(survey: Survey, files: int) -> list[str]:
     return [f"{read}, so damage elsewhere would not be seen."]
 
 
-def _sizes(store: Store, names: list[str], say: Say) -> dict[str, int]:
-    """In random order, so that whatever fits in the time is a fair sample."""
+def _sizes(store: Store, names: list[str]) -> dict[str, int]:
+    """Returns the sizes of as many files as time allows, in random order for a fair sample."""
     sizes, deadline_s = {}, time.monotonic() + _SIZING_LIMIT_S
     for name in random.Random(0).sample(names, min(len(names), _MAX_SIZED_FILES)):
-        say("Reading file sizes")
+        store.say("Reading file sizes")
         with reading(store, name):
             sizes[name] = store.size_bytes(name)
         if time.monotonic() > deadline_s and len(sizes) >= MAX_OPENED_FILES:

@@ -3,10 +3,11 @@
 import io
 import time
 import warnings
+from collections.abc import Callable
 from itertools import islice
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
-import msgspec
+from msgspec.structs import replace
 from PIL import Image, UnidentifiedImageError
 
 from stoker.tools.errors import require
@@ -25,10 +26,11 @@ _RECORDING_STARTS = (b"fLaC", b"OggS", b"ID3", b"\x1a\x45\xdf\xa3")
 _MAX_PACKETS = 1200
 MAX_DECODED_PIXELS = 50_000_000
 _DECODING_LIMIT_S = 1.0
+_Media = TypeVar("_Media", Images, Videos, Audio)
 
 
 def kind_of(content: bytes) -> str | None:
-    """By a field's first bytes. "recordings" are audio or video: only opening one tells which."""
+    """Tells "images" from "recordings", which are audio or video, by a field's first bytes."""
     if content.startswith(_IMAGE_STARTS) or content[8:12] in (b"WEBP", b"avif"):
         return "images"
     if content.startswith(_RECORDING_STARTS) or content[8:12] in (b"WAVE", b"AVI "):
@@ -47,7 +49,7 @@ def open_image(file: BinaryIO) -> Image.Image:
 
 
 def image_codec(image: Image.Image) -> str:
-    """A camera's JPEG with a preview inside is an MPO to Pillow."""
+    """Returns the codec's name. A camera's JPEG with a preview inside is an MPO to Pillow."""
     return (image.format or "").lower().replace("mpo", "jpeg")
 
 
@@ -80,27 +82,19 @@ class MediaSurvey:
             self.add(kind, io.BytesIO(content))
 
     def images(self) -> Images | None:
-        if not self._images:
+        if not (median := _median(self._images, lambda each: min(each.width, each.height))):
             return None
-        self._images.sort(key=lambda each: min(each.width, each.height))
-        median = self._images[len(self._images) // 2]
         alike = [each for each in self._images if each.decode_ms and each.codec == median.codec]
         pixels = sum(each.width * each.height for each in alike)
         spent_ms = sum(each.decode_ms or 0 for each in alike)
         decode_ms = spent_ms / pixels * median.width * median.height if pixels else None
-        return msgspec.structs.replace(median, sampled=len(self._images), decode_ms=decode_ms)
+        return replace(median, decode_ms=decode_ms)
 
     def videos(self) -> Videos | None:
-        found = sorted(self._videos, key=lambda each: each.keyframe_spacing_frames)
-        return (
-            msgspec.structs.replace(found[len(found) // 2], sampled=len(found)) if found else None
-        )
+        return _median(self._videos, lambda each: each.keyframe_spacing_frames)
 
     def audio(self) -> Audio | None:
-        found = sorted(self._audio, key=lambda each: each.seconds or 0)
-        return (
-            msgspec.structs.replace(found[len(found) // 2], sampled=len(found)) if found else None
-        )
+        return _median(self._audio, lambda each: each.seconds or 0)
 
     def _add_image(self, file: BinaryIO, may_decode: bool) -> None:
         with warnings.catch_warnings(action="ignore"):
@@ -117,8 +111,12 @@ class MediaSurvey:
         )
 
 
+def _median(found: list[_Media], key: Callable[[_Media], float]) -> _Media | None:
+    return replace(sorted(found, key=key)[len(found) // 2], sampled=len(found)) if found else None
+
+
 def _video(container: Any, stream: Any) -> Videos:
-    """From the packets' flags: nothing is decoded."""
+    """Measures a video's keyframe spacing from its packets' flags, without decoding."""
     runs: list[int] = []
     packets = 0
     for packet in islice((each for each in container.demux(stream) if each.size), _MAX_PACKETS):

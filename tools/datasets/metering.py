@@ -17,7 +17,7 @@ _MIN_TIMED_BYTES = 500_000
 
 
 class LimitReached(Exception):
-    """Not an OSError, which libraries would report as damage."""
+    """A file was read past its limit. It is no OSError, which libraries would report as damage."""
 
 
 class LimitedFile(io.RawIOBase):
@@ -47,7 +47,7 @@ class LimitedFile(io.RawIOBase):
 
 
 class _ZlibFile(io.RawIOBase):
-    """TFRecord's other codec, for which the standard library has no file object."""
+    """A zlib stream as a file, which TFRecord needs and the standard library lacks."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._decoder = file, zlib.decompressobj()
@@ -78,7 +78,7 @@ _CODECS: dict[str, tuple[tuple[bytes, ...], Callable[[Any], Any]]] = {
 
 
 def codec_of(file: BinaryIO, is_plain: Callable[[bytes], bool] | None = None) -> str | None:
-    """`is_plain` knows an uncompressed file, whose first bytes may match a codec's by chance."""
+    """Names a file's codec by its first bytes, unless `is_plain` knows them as uncompressed."""
     head = file.read(512)
     file.seek(0)
     if is_plain and is_plain(head):
@@ -91,7 +91,7 @@ def decompressed(file: BinaryIO, codec: str | None) -> BinaryIO:
 
 
 def plain_head(head: bytes) -> bytes:
-    """The start of a file, as it is once decompressed."""
+    """Returns the start of a file, as it is once decompressed."""
     file = io.BytesIO(head)
     try:
         return decompressed(file, codec_of(file)).read(512)

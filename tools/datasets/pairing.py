@@ -6,7 +6,7 @@ import random
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -41,6 +41,8 @@ _STRAY_SHARE, _MAX_STRAYS = 0.1, 12
 # Files that share a number are a pair if most are nearer to each other than to a third.
 _COMPARED_TWINS, _AGREEING_SHARE, _ALIKE_FACTOR = 16, 0.8, 0.7
 _MASK_COLORS = 32
+_Item = TypeVar("_Item")
+_Key = TypeVar("_Key")
 
 LOOSE_FORMAT = "files"
 _PAIRED_SHARE = 0.5
@@ -64,25 +66,25 @@ def label_words(name: str) -> tuple[str, ...]:
 
 
 def role(name: str) -> set[str]:
-    """The words by which it may be the label, or the other side, of something."""
+    """Returns the words by which a name may be the label, or the other side, of something."""
     return {word for word in words(name) if word in _LABEL_WORDS or word in _SIDE_WORDS}
 
 
 def sample_key(name: str) -> str:
-    """The name without the words for a part: masks/train/1_gt.png gives "train 1"."""
+    """Returns the name without the words for a part: masks/train/1_gt.png gives "train 1"."""
     return " ".join(word for word in words(_SUFFIX.sub("", name)) if word not in _PART_WORDS)
 
 
 def serial(name: str) -> str:
-    """The numbers in a base name, except a scale such as x2. Without any, its stem."""
+    """Returns the numbers in a base name, except a scale such as x2. Without any, its stem."""
     stem = _SUFFIX.sub("", name.rpartition("/")[2])
     return " ".join(re.findall(r"\d+", re.sub(r"(?<=\d)x\d$", "", stem))) or stem
 
 
-def grouped(names: Iterable[str], key: Callable[[str], str]) -> dict[str, list[str]]:
+def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
     groups = defaultdict(list)
-    for name in names:
-        groups[key(name)].append(name)
+    for item in items:
+        groups[key(item)].append(item)
     return groups
 
 
@@ -104,7 +106,7 @@ def without_labels(names: list[str]) -> list[str]:
 
 
 def pair(inputs: list[str], names: list[str]) -> tuple[dict[str, list[str]], list[str]]:
-    """Each input's parts, itself first; and the names that belong to no single input."""
+    """Returns each input's parts, itself first, and the names that belong to no single input."""
     parts = {name: [name] for name in inputs}
     strays: list[str] = []
     if others := sorted(name for name in names if name not in parts):
@@ -119,7 +121,7 @@ def pair(inputs: list[str], names: list[str]) -> tuple[dict[str, list[str]], lis
 
 
 def field_name(name: str, input_name: str) -> str:
-    """What sets a part's name apart from its input's: masks/1.png gives masks.png."""
+    """Returns what sets a part's name apart from its input's: masks/1.png gives masks.png."""
     stem = os.path.splitext(input_name)[0]
     if name.startswith(stem):
         return name.removeprefix(stem)
@@ -152,8 +154,8 @@ def check(inputs: Collection[str], strays: list[str], read: Callable[[str], byte
 
 
 def _seem_paired(twins: list[tuple[str, str]], read: Callable[[str], bytes]) -> bool:
-    """Classes that reuse names hold unrelated files of one type. The parts of a sample do not."""
-    looks = {name: _look(read(name)) for twin in twins for name in twin}
+    """Returns whether files of one number are parts of a sample, or classes that reuse names."""
+    looks = {name: _type_and_thumbnail(read(name)) for twin in twins for name in twin}
     signs = 0
     for (one, other), (_, stranger) in zip(twins, [*twins[1:], twins[0]], strict=True):
         differing = set(words(one)) ^ set(words(other))
@@ -163,8 +165,8 @@ def _seem_paired(twins: list[tuple[str, str]], read: Callable[[str], bytes]) -> 
     return signs >= _AGREEING_SHARE * len(twins)
 
 
-def _look(content: bytes) -> tuple[object, Any]:
-    """Its type, and a thumbnail if it is an image."""
+def _type_and_thumbnail(content: bytes) -> tuple[object, Any]:
+    """Returns a file's type, and a thumbnail if it is an image."""
     try:
         image = open_image(io.BytesIO(content))
         if image.width * image.height <= MAX_DECODED_PIXELS:
@@ -178,7 +180,7 @@ def _look(content: bytes) -> tuple[object, Any]:
 
 
 def without_masks(images: list[str]) -> list[str]:
-    """1.png beside 1.jpg is its mask, where that is the rule and no chance."""
+    """Leaves out 1.png where there is a 1.jpg, if such pairs are too common to be chance."""
     pngs = {name for name in images if name[-4:].lower() == ".png"}
     stems = {name.rpartition(".")[0] for name in images if name not in pngs} if pngs else set()
     masks = {name for name in pngs if not stems.isdisjoint(_stems(name))}
@@ -188,6 +190,6 @@ def without_masks(images: list[str]) -> list[str]:
 
 
 def _stems(sidecar: str) -> tuple[str, str]:
-    """Of the sample that it may belong to: 1.seg.png gives 1.seg, and 1."""
+    """Returns the stems of the samples that a file may belong to: 1.seg.png gives 1.seg and 1."""
     stem = sidecar.rpartition(".")[0]
     return stem, stem.rpartition(".")[0]

@@ -10,7 +10,7 @@ from stoker.tools.datasets.formats import Shard, all_formats
 from stoker.tools.datasets.media import SUFFIX_KINDS
 from stoker.tools.datasets.metering import plain_head
 from stoker.tools.datasets.pairing import LOOSE_FORMAT, without_masks
-from stoker.tools.datasets.store import Say, Store, unreadable
+from stoker.tools.datasets.store import Store, readable
 
 _MAX_GROUPS = 24
 _FILES_WEIGHED = 8
@@ -26,6 +26,9 @@ _MAX_STRAYS = 16
 
 @dataclass(frozen=True)
 class Selection:
+    """The files of a store that are the data set itself."""
+
+    store: Store
     # None for a folder of files.
     shard_type: type[Shard] | None
     # "images", "audio" or "videos", or the suffix of files that Stoker does not read.
@@ -39,18 +42,16 @@ class Selection:
         return self.shard_type.format if self.shard_type else LOOSE_FORMAT
 
 
-def recognise(store: Store, say: Say) -> Selection:
-    """The kind of file that holds the most bytes is the data; the rest are labels and indexes."""
+def recognise(store: Store) -> Selection:
+    """Selects the kind of file that holds the most bytes. The rest are labels and indexes."""
     formats = {each.format: each for each in all_formats()}
     names: dict[str, list[str]] = defaultdict(list)
     weights: dict[str, float] = defaultdict(float)
     for suffix, group in _by_suffix(store.names, formats):
-        say(f"Looking at {suffix or 'other'} files")
+        store.say(f"Looking at {suffix or 'other'} files")
         picked = random.Random(0).sample(group, min(len(group), _FILES_WEIGHED))
-        try:
+        with readable():
             sizes = {name: store.size_bytes(name) for name in picked}
-        except OSError as error:
-            raise unreadable(error.filename, error) from error
         kind = _kind(store, suffix, sorted(sizes, key=sizes.__getitem__)[-2:], formats)
         names[kind] += group
         weights[kind] += len(group) * (sum(sizes.values()) / len(sizes) + _WEIGHT_OF_A_FILE_BYTES)
@@ -74,15 +75,16 @@ def recognise(store: Store, say: Say) -> Selection:
     if kind == "images":
         names[kind] = without_masks(names[kind])
     if not (shard_type := formats.get(kind)):
-        say("Matching labels to inputs")
+        store.say("Matching labels to inputs")
         names[kind] = pairing.without_labels(names[kind])
     strays = _strays(store, names[kind], shard_type) if shard_type else []
     gaps += [f"{name} is not {kind} by name or content, and was left out." for name in strays[:3]]
-    return Selection(shard_type, kind, sorted(n for n in names[kind] if n not in strays), gaps)
+    kept = sorted(name for name in names[kind] if name not in strays)
+    return Selection(store, shard_type, kind, kept, gaps)
 
 
 def _strays(store: Store, names: list[str], shard_type: type[Shard]) -> list[str]:
-    """Shards known only by content can share a suffix, or the lack of one, with `checksums`."""
+    """Returns the files, such as `checksums`, that share the shards' suffix but are no shards."""
     unsure = [name for name in names if not name.lower().endswith(shard_type.suffixes)]
     unnumbered = [name for name in unsure if not _NUMBERED.search(name)]
     heads = {name: _head(store, name) for name in unnumbered[:_MAX_STRAYS]}
@@ -137,7 +139,7 @@ def _long_suffix(name: str, suffix: str, formats: dict[str, type[Shard]]) -> str
 
 
 def _kind(store: Store, suffix: str, names: list[str], formats: dict[str, type[Shard]]) -> str:
-    """By content where it can tell, so that a damaged shard is still known by its name."""
+    """Names a group's kind by content, or else by suffix, so that a damaged shard is known too."""
     if suffix in SUFFIX_KINDS:
         return SUFFIX_KINDS[suffix]
     if suffix in (_NOTES, ".md"):

@@ -16,7 +16,8 @@ from stoker.tools.datasets.metering import LimitReached
 from stoker.tools.errors import StokerError, UsageError
 from stoker.tools.evidence.delta import DELTA_LAKE
 from stoker.tools.storage import patterns
-from stoker.tools.storage.objects import Bucket, StoredObject, is_object_url
+from stoker.tools.storage.object_clients import StoredObject
+from stoker.tools.storage.objects import Bucket, is_object_url
 from stoker.tools.walk import walk
 
 LISTING_LIMIT_S = 6.0
@@ -42,8 +43,8 @@ class Store(ABC):
     # The names came from a table's log, so none is of a file that the table has dropped.
     follows_log = False
 
-    def __init__(self, location: str, root: str) -> None:
-        self.location = location
+    def __init__(self, location: str, root: str, say: Say) -> None:
+        self.location, self.say = location, say
         # Names are relative to this folder.
         self.root = root
         self.names: list[str] = []
@@ -62,13 +63,13 @@ class Store(ABC):
 
 
 def open_store(location: str, say: Say, whole: bool = False, bucket: Bucket | None = None) -> Store:
-    """`whole` lifts the limits on listing and reading, for a conversion.
+    """Lists a path or URL. `whole` lifts the limits on listing and reading, for a conversion.
 
     `bucket` is one already connected to `location`, whose requests so far count against the cap.
     """
     store: Store
     if is_object_url(location):
-        store = BucketStore(location, whole, bucket)
+        store = BucketStore(location, say, whole, bucket)
     elif "://" in location:
         raise UsageError("Give a path, or a URL that starts with s3:// or gs://.")
     else:
@@ -85,19 +86,17 @@ class LocalStore(Store):
 
     def __init__(self, location: str, say: Say, whole: bool) -> None:
         root, pattern = patterns.split_local(location)
-        super().__init__(location, root)
-        try:
+        super().__init__(location, root, say)
+        with readable(location):
             mode = os.stat(root).st_mode
             if stat.S_ISDIR(mode):
-                self._list(self._matches(pattern) if pattern else self._walk(""), say, whole)
+                self._list(self._matches(pattern) if pattern else self._walk(""), whole)
                 if pattern:  # its parts may overlap
                     self.names = list(dict.fromkeys(self.names))
             elif stat.S_ISREG(mode):
                 self._take_one_file()
             else:
                 raise StokerError(f"{location} is neither a file nor a folder.")
-        except OSError as error:
-            raise unreadable(location, error) from error
         folder = self.root
         while folder != (folder := os.path.dirname(folder)):  # one partition of a table
             for log, table in TABLE_LOGS.items():
@@ -119,11 +118,11 @@ class LocalStore(Store):
         if _DIGITS.sub("0", name) in {_DIGITS.sub("0", other) for other in near}:
             self.gaps.append(f"{name} has others like it beside it. Name their folder to see all.")
 
-    def _list(self, batches: Iterator[None], say: Say, whole: bool) -> None:
+    def _list(self, batches: Iterator[None], whole: bool) -> None:
         """Runs `batches`, each of which adds to the names, until they end or pass a limit."""
         deadline_s = time.monotonic() + LISTING_LIMIT_S
         for _ in batches:
-            say(f"Listing files: about {round(len(self.names), -4):,} so far")
+            self.say(f"Listing files: about {round(len(self.names), -4):,} so far")
             late = time.monotonic() > deadline_s
             if not whole and (late or len(self.names) >= LISTING_LIMIT_FILES):
                 self.gaps.append(_cut_short(len(self.names)))
@@ -176,7 +175,7 @@ class LocalStore(Store):
 class BucketStore(Store):
     in_bucket = True
 
-    def __init__(self, location: str, whole: bool, bucket: Bucket | None) -> None:
+    def __init__(self, location: str, say: Say, whole: bool, bucket: Bucket | None) -> None:
         self._limits = (2**62, 2**62) if whole else (BUCKET_LIMIT_REQUESTS, BUCKET_LIMIT_BYTES)
         self._connect(location, bucket)
         listing = self._bucket.list(2**62 if whole else LISTING_LIMIT_PAGES)
@@ -184,7 +183,7 @@ class BucketStore(Store):
         one_object = listing.objects[0].key == path
         folder = os.path.dirname(path) if one_object else path.removesuffix("/")
         prefix = f"{folder}/" if folder else ""
-        super().__init__(location, self._bucket.url_of(prefix))
+        super().__init__(location, self._bucket.url_of(prefix), say)
         self._objects: dict[str, StoredObject] = {}
         for stored in listing.objects:
             name = stored.key.removeprefix(prefix)
@@ -218,7 +217,16 @@ class BucketStore(Store):
         )
 
 
-def unreadable(path: str, error: OSError) -> StokerError:
+@contextmanager
+def readable(path: str | None = None) -> Iterator[None]:
+    """Turns an OSError into advice on that path, or else on the file that the error names."""
+    try:
+        yield
+    except OSError as error:
+        raise _unreadable(path or error.filename, error) from error
+
+
+def _unreadable(path: str, error: OSError) -> StokerError:
     advice = _ADVICE.get(type(error), "")
     return StokerError(f"Cannot read {path}: {error.strerror or error}.{advice}")
 
@@ -234,13 +242,13 @@ class Damaged(StokerError):
 
 
 def system_cause(error: Exception, *codes: int) -> str | None:
-    """The system's words for one of those error codes, if a library's error quotes them."""
+    """Returns the system's words for one of those error codes, if a library's error quotes them."""
     return next((text for text in map(os.strerror, codes) if text in str(error)), None)
 
 
 @contextmanager
 def reading(store: Store, name: str) -> Iterator[None]:
-    """Each library has errors of its own for bad bytes, so any that is not the system's counts."""
+    """Turns errors in reading a file into advice. Any that is not the system's means damage."""
     try:
         yield
     except (StokerError, LimitReached):
@@ -251,7 +259,7 @@ def reading(store: Store, name: str) -> Iterator[None]:
     except Exception as error:
         # PyAV's errors are OSErrors too.
         if isinstance(error, OSError) and error.errno and type(error).__module__ == "builtins":
-            raise unreadable(store.path(name), error) from error
+            raise _unreadable(store.path(name), error) from error
         if lack := system_cause(error, errno.ENOMEM, errno.EMFILE):
             raise StokerError(f"Stoker cannot read {store.path(name)}: {lack}.") from error
         text = getattr(error, "strerror", None) or str(error) or type(error).__name__

@@ -36,7 +36,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     log_copy: str = msgspec.field(default_factory=lambda: new_scratch(None, "delta"))
 
 
-class Outcome(NamedTuple):
+class Examination(NamedTuple):
     # None if it was cancelled before anything was known.
     evidence: DatasetEvidence | None
     # What went wrong after the inspection itself was done.
@@ -50,11 +50,13 @@ def new_scratch(parent: str | None, use: str = "race") -> str:
     return os.path.join(folder, f".stoker-{use}-{secrets.token_hex(4)}")
 
 
-def examine(request: Request, say: Callable[[str], None], cancelled: threading.Event) -> Outcome:
+def examine(
+    request: Request, say: Callable[[str], None], cancelled: threading.Event
+) -> Examination:
     evidence, failures = None, []
     try:
         with closing(_start(request)) as child, suppress(Cancelled):
-            for fuller in _findings(child, f"Opening {request.location}", say, cancelled):
+            for fuller in _evidence_from(child, f"Opening {request.location}", say, cancelled):
                 evidence = fuller
     except StokerError as error:
         if evidence is None:
@@ -64,7 +66,7 @@ def examine(request: Request, say: Callable[[str], None], cancelled: threading.E
         failures += _remove(request.log_copy)
         if request.race:
             failures += _remove(request.race.scratch)
-    return Outcome(evidence, failures)
+    return Examination(evidence, failures)
 
 
 def _start(request: Request) -> Child:
@@ -73,7 +75,7 @@ def _start(request: Request) -> Child:
     return child
 
 
-def _findings(
+def _evidence_from(
     child: Child, doing: str, say: Callable[[str], None], cancelled: threading.Event
 ) -> Iterator[DatasetEvidence]:
     try:
@@ -95,7 +97,7 @@ def _findings(
 
 
 def _remove(scratch: str) -> list[str]:
-    """In a thread, since the scratch folder's mount may be what stalled."""
+    """Removes a folder in a thread, as its mount may have stalled. Returns any failure."""
     gone = threading.Event()
 
     def remove() -> None:

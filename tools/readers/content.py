@@ -97,7 +97,7 @@ def as_text(content: bytes) -> str:
 
 
 def text_blocks(stream: BufferedIOBase, head: bytes) -> Iterator[str]:
-    """Yield a file's text in blocks of whole lines."""
+    """Yields a file's text in blocks of whole lines."""
     with io.TextIOWrapper(stream, json.detect_encoding(head), "replace") as text:  # type: ignore[type-var]
         while block := text.read(BLOCK_CHARS):
             yield block + text.readline(10 * BLOCK_CHARS)
@@ -109,7 +109,7 @@ def read_log(
     blocks_of: Callable[[BufferedIOBase], Iterator[str]],
     on_progress: Callable[[float], None],
 ) -> Log:
-    """Go through a log in flat memory. `on_progress` gets the share done, and may raise."""
+    """Goes through a log in flat memory. `on_progress` gets the share done, and may raise."""
     start: list[str] = []
     end: deque[str] = deque(maxlen=MAX_LOG_CHARS // BLOCK_CHARS // 4)
     errors: list[str] = []
@@ -149,7 +149,7 @@ def _weight(block: str) -> int:
 
 
 class UnknownKind(StokerError):
-    """In a folder, such a file is passed over."""
+    """A file is of no kind that Stoker reads. In a folder, it is passed over."""
 
 
 @dataclass(frozen=True)
@@ -172,7 +172,7 @@ class Document:
 
     @cached_property
     def lines(self) -> list[str]:
-        """Stripped of labels and of spaces at their ends. None is blank."""
+        """The lines that are not blank, stripped of labels and of spaces at their ends."""
         labels = map(_LABELS.match, self.labelled_lines)
         return [line for label in labels if label and (line := label.string[label.end() :].strip())]
 
@@ -181,11 +181,11 @@ class Document:
         return self.text.lower()
 
     def mentions(self, *patterns: str) -> bool:
-        """Whether any is found in the lowercase text. One that starts with a literal is quick."""
+        """Searches the lowercase text for any pattern. One that starts with a literal is quick."""
         return any(re.search(pattern, self._lowercase) for pattern in patterns)
 
     def json_objects(self, what: str) -> Iterator[Any]:
-        """Those that start a line, whatever stands around them."""
+        """Yields the JSON objects that start a line, whatever stands around them."""
         end = 0
         for start in re.finditer(r'(?m)^[ \t]{0,8}(?=\{\s{0,80}")', self.text):
             if start.end() < end:
@@ -207,7 +207,7 @@ class Document:
 
 
 def zeroed(line: str) -> str:
-    """Return the line with 0 for each digit, as a key to what lines of one make have in common."""
+    """Returns the line with 0 for each digit, as a key to what lines of one make have in common."""
     return line.encode(errors="replace").translate(_ZEROS).decode()
 
 
@@ -218,7 +218,7 @@ def csv_cells(line: str, delimiter: str) -> list[str]:
 
 @lru_cache(4096)
 def number(word: str) -> float | None:
-    """A figure with a decimal point or comma. None for N/A, a dash or anything else."""
+    """Parses a figure with a decimal point or comma. None for N/A, a dash or anything else."""
     if not re.fullmatch(NUMBER, word := word.strip()):
         return None
     value = float(word.replace(",", "."))
@@ -226,7 +226,7 @@ def number(word: str) -> float | None:
 
 
 def whole_number(word: str) -> int | None:
-    """A count, whose separators can only group thousands. pandas may add ".0" to it."""
+    """Parses a count, whose separators can only group thousands. pandas may add ".0" to it."""
     word = word.strip().removesuffix(".0")
     digits = re.sub(r"\D", "", word) if _GROUPED.fullmatch(word) else word
     return int(digits) if re.fullmatch(r"[0-9]{1,18}", digits) else None

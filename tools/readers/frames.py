@@ -55,7 +55,7 @@ def users_line(stack: Stack) -> CodeLine | None:
 
 
 def is_in(frame: Frame, file: str, *functions: str) -> bool:
-    """`file` is a library's, and the frame may give only the end of its path."""
+    """Returns whether a frame is in a library's file, of whose path it may give only the end."""
     path = f"/{frame.file}"
     matches = path.endswith(f"/{file}") or f"/{file}".endswith(path)
     return matches and (not functions or frame.function in functions)
@@ -70,7 +70,7 @@ def is_fetch(frame: Frame) -> bool:
 
 
 def phase_of(frame: Frame) -> str | None:
-    """The phase of a step that a call of this function is."""
+    """Returns the phase of a step that a call of this frame's function is, if any."""
     if is_next_batch(frame):
         return "wait"
     if is_in(frame, "torch/serialization.py", "save"):

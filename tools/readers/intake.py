@@ -15,7 +15,7 @@ from queue import SimpleQueue
 import psutil
 from msgspec.structs import replace
 
-from stoker.tools.children import Child, Died
+from stoker.tools.children import Cancelled, Child, Died
 from stoker.tools.errors import StokerError
 from stoker.tools.evidence.gpu import GpuEvidence
 from stoker.tools.evidence.job import JobEvidence, Recording
@@ -23,7 +23,6 @@ from stoker.tools.evidence.readings import LogColumns, Readings
 from stoker.tools.readers.content import UnknownKind
 from stoker.tools.readers.listing import MAX_DEPTH, Entry, entries_of, with_exports_joined
 from stoker.tools.readers.one_file import Read, read_file
-from stoker.tools.readers.timelines import read_timeline
 
 MAX_PROCESSES = 8
 # Sizes on disk. Below the first, starting processes costs more than it saves. Above the second,
@@ -54,19 +53,15 @@ def read_paths(
 ) -> Intake:
     def check_cancelled() -> None:
         if cancelled.is_set():
-            raise _Interrupted
+            raise Cancelled
 
     intake = Intake()
     with tempfile.TemporaryDirectory(prefix="stoker-") as spool:
         try:
             _read(_list(names, Path(spool), intake), columns, intake, progress, check_cancelled)
-        except _Interrupted:
+        except Cancelled:
             intake.failures.append("Interrupted before every file was read.")
     return intake
-
-
-class _Interrupted(Exception):
-    pass
 
 
 def _list(names: Sequence[str], spool: Path, intake: Intake) -> list[Entry]:
@@ -173,6 +168,8 @@ def serve(stoker: Connection) -> None:
 
 
 def _read_timeline(entry: Entry, kind: str) -> JobEvidence | StokerError:
+    from stoker.tools.readers.timelines.measure import read_timeline
+
     try:
         return read_timeline(entry.path, kind, entry.name)
     except StokerError as error:
@@ -187,7 +184,7 @@ def _affordable_processes() -> int:
 
 
 def merge(parts: Sequence[JobEvidence]) -> JobEvidence:
-    """Steps come from recordings and timelines. Without those, from one of the weaker files."""
+    """Joins files' evidence as one job's. Steps come from recordings and traces, else one log."""
     measured = [p for p in parts if p.recording.trainers and not p.readings.step_times]
     timed = [part for part in parts if part.readings.step_times]
     # Ranks' logs are alike, and a job goes at the pace of the rank that waits most.

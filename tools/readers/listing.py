@@ -98,7 +98,7 @@ def _in_folder(top: Path) -> Iterator[Entry]:
 
 
 def _without_tensorboards(folder: Path, names: list[str]) -> list[str]:
-    """Leave out TensorBoard's digests, which only repeat a profile."""
+    """Leaves out TensorBoard's digests, which only repeat a profile."""
     profiles = [name for name in names if name.endswith(XPLANE_SUFFIXES)]
     if profiles and folder.absolute().parent.match("plugins/profile"):
         return profiles
@@ -106,7 +106,7 @@ def _without_tensorboards(folder: Path, names: list[str]) -> list[str]:
 
 
 def with_exports_joined(entries: list[Entry], spool: Path) -> list[Entry]:
-    """With more than one of either, which belong together is unknown."""
+    """Joins a tracker's export of step times to its export of waits, if there is one of each."""
     roles = {each: _roles(each.path) for each in entries if each.name.lower().endswith(".csv")}
     steps = [each for each, own in roles.items() if own & _STEP_ROLES and Role.WAIT not in own]
     waits = [each for each, own in roles.items() if Role.WAIT in own and not own & _STEP_ROLES]
@@ -129,7 +129,7 @@ def with_exports_joined(entries: list[Entry], spool: Path) -> list[Entry]:
 
 
 def _roles(path: Path) -> set[Role | None]:
-    """Of the headings, or of the name in the first row of a table with one value a row."""
+    """Returns the roles of a CSV's headings and first row, which may name a lone value."""
     try:
         with path.open("rb") as file:
             head = file.read(4000) if path.stat().st_size < MAX_LOG_CHARS / 8 else b""

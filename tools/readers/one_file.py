@@ -12,19 +12,11 @@ from stoker.tools.evidence.job import JobEvidence, Recording
 from stoker.tools.evidence.processes import ProcessRecord
 from stoker.tools.evidence.readings import LogColumns
 from stoker.tools.job.recording import decode_record
-from stoker.tools.readers.content import (
-    Document,
-    Log,
-    UnknownKind,
-    as_text,
-    read_log,
-    read_whole,
-    text_blocks,
-    unpacked,
-)
+from stoker.tools.readers import content
+from stoker.tools.readers.content import Document, UnknownKind, unpacked
 from stoker.tools.readers.formats import WHOLE_FILE, formats
 from stoker.tools.readers.formats.cprofile import is_pstats, read_pstats
-from stoker.tools.readers.logs.choice import NEEDED
+from stoker.tools.readers.logs.choice import LINE_HINT
 from stoker.tools.readers.logs.table import is_events, scalar_blocks
 from stoker.tools.readers.timelines import HEAD_BYTES, timeline_kind
 
@@ -80,20 +72,20 @@ def read_file(
     if kind := timeline_kind(head, name):
         return Read(name, kind)
     if is_pstats(head):
-        return Read(name, "cprofile", [read_pstats(read_whole(path, name), name)])
+        return Read(name, "cprofile", [read_pstats(content.read_whole(path, name), name)])
     causes = [why for magic, why in _UNREAD_SIGNATURES.items() if re.match(magic, head, re.DOTALL)]
     causes += [why for suffix, why in _UNREAD_SUFFIXES.items() if name.endswith(suffix)]
     if causes:
         raise UnknownKind(f"{name} {causes[0].format(name=shlex.quote(name))}")
-    start = as_text(head)
+    start = content.as_text(head)
     if is_events(head):
-        log = read_log(path, name, partial(scalar_blocks, name=name), on_progress)
+        log = content.read_log(path, name, partial(scalar_blocks, name=name), on_progress)
     elif start.count("\0") + start.count("\ufffd") > max(len(start) / 5, 8):
         raise UnknownKind(f"{name} is a binary file of no known kind. {_KNOWN_KINDS}")
     elif re.match(r'\s*\{\s*"(?!sysstat")', start) and not re.match(r"\s*\{.*\}\s*\n\s*\{", start):
-        log = Log(as_text(read_whole(path, name)))
+        log = content.Log(content.as_text(content.read_whole(path, name)))
     else:
-        log = read_log(path, name, partial(text_blocks, head=head), on_progress)
+        log = content.read_log(path, name, partial(content.text_blocks, head=head), on_progress)
     read = read_text(log.text, name, columns, log.ends)
     if log.ends:
         gap = (
@@ -114,7 +106,7 @@ def kind_of_file(path: Path) -> str | None:
 
 
 def _kind(read: Callable[[], Read]) -> str | None:
-    """None for ordinary words. Output that is damaged still counts, as reading it says why."""
+    """Returns the kind that is read, or None for ordinary words. Damaged output still counts."""
     try:
         return read().kind
     except UnknownKind:
@@ -126,7 +118,7 @@ def _kind(read: Callable[[], Read]) -> str | None:
 def read_text(
     text: str, name: str, columns: LogColumns = NONE_NAMED, ends: str | None = None
 ) -> Read:
-    """Read every kind of output in a text. `ends` is given where that is a sample of a log."""
+    """Reads every kind of output in a text. `ends` is given where that is a sample of a log."""
     if _PROBE_RECORD.match(text[:HEAD_BYTES]) and text.lstrip().startswith("{"):
         return Read(name, PROBE, record=decode_record(text.encode(errors="replace"), name))
     document = Document.of(name, text, columns)
@@ -173,6 +165,6 @@ def _why_unknown(document: Document) -> StokerError:
             return kind(str(error))
     if re.search(r"(?i)loss|epoch|step|it/s", text[:HEAD_BYTES]):
         return UnknownKind(
-            f"{document.name} is of no known kind: it times no training step. {NEEDED}."
+            f"{document.name} is of no known kind: it times no training step. {LINE_HINT}."
         )
     return UnknownKind(f"{document.name} is of no known kind. {_KNOWN_KINDS}")

@@ -68,7 +68,7 @@ def mount_of(real_path: str, mounts: list[MountLine]) -> Mount:
 
 
 def as_text(path: str) -> str:
-    """A path as JSON can hold it, whatever its bytes."""
+    """Returns a path as JSON can hold it, whatever its bytes."""
     return os.fsencode(path).decode(errors="replace")
 
 
@@ -105,7 +105,7 @@ def _block_folder(line: MountLine) -> Path:
 
 
 def _drives(block: Path) -> Iterator[Path]:
-    """The whole drives under a partition, RAID array or logical volume."""
+    """Yields the whole drives under a partition, RAID array or logical volume."""
     block = block.resolve()
     if members := list(block.glob("slaves/*")):
         for member in members:
@@ -164,7 +164,7 @@ def evict(descriptor: int, offset: int, length: int) -> None:
 
 
 def fetched_bytes() -> int:
-    """What the kernel has fetched for this process from a device or a server."""
+    """Returns the bytes that the kernel has fetched for this process from a device or a server."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_inblock * _INBLOCK_BYTES
 
 

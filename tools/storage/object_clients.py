@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from stoker.tools.errors import StokerError
 
@@ -24,7 +24,7 @@ Page = tuple[list[StoredObject], str | None]
 
 
 class RequestError(Exception):
-    """`status` is the HTTP status, or None where no answer came."""
+    """A request failed. `status` is the HTTP status, or None where no answer came."""
 
     def __init__(self, status: int | None, detail: str) -> None:
         super().__init__(detail)
@@ -38,26 +38,8 @@ class TlsError(RequestError):
         super().__init__(None, detail.strip(' ."()'))
 
 
-class Client(Protocol):
-    # Where the credentials and the endpoint come from, for error messages.
-    credentials_advice: str
-    endpoint_variable: str
-    ca_variable: str
-    list_right: str
-    read_right: str
-    anonymous: bool
-
-    def list_page(self, prefix: str, token: str | None, after: str) -> Page:
-        """One page, and the token of the next. Keys that sort before `after` are passed over."""
-
-    def size_bytes(self, key: str) -> int: ...
-
-    def read(self, key: str, start: int, length: int) -> bytes: ...
-
-    def disconnect(self) -> None: ...
-
-
 class S3Client:
+    # Where the credentials and the endpoint come from, for error messages.
     credentials_advice = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
     endpoint_variable = "AWS_ENDPOINT_URL"
     ca_variable = "AWS_CA_BUNDLE"
@@ -88,6 +70,7 @@ class S3Client:
         )
 
     def list_page(self, prefix: str, token: str | None, after: str) -> Page:
+        """Returns a page of the keys that sort after `after`, and the next page's token."""
         # S3 Express lists only whole folders, from their start.
         is_express = self._bucket.endswith("--x-s3")
         folder, start = (prefix[: prefix.rfind("/") + 1], "") if is_express else (prefix, after)
@@ -118,7 +101,7 @@ class S3Client:
         self._client.close()
 
     def deltalake_options(self, with_keys: bool) -> dict[str, str]:
-        """Without the keys, they hold no secret, and leave deltalake to find the same ones."""
+        """Returns deltalake's storage options. Without keys, they leave it to find the same."""
         endpoint = re.sub(r"//[^/]*@", "//", self._client.meta.endpoint_url)
         options = {"aws_region": self._region}
         if not (on_aws := _AWS_ENDPOINT.fullmatch(endpoint)):

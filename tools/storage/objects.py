@@ -17,7 +17,6 @@ from typing import Any, NamedTuple, TypeVar
 from stoker.tools.errors import StokerError, UsageError
 from stoker.tools.storage import patterns
 from stoker.tools.storage.object_clients import (
-    Client,
     GcsClient,
     RequestError,
     S3Client,
@@ -25,18 +24,7 @@ from stoker.tools.storage.object_clients import (
     TlsError,
 )
 
-__all__ = [
-    "Bucket",
-    "CapReached",
-    "Denied",
-    "Listing",
-    "NotFound",
-    "StoredObject",
-    "Throttled",
-    "is_object_url",
-]
-
-_CLIENTS: dict[str, Callable[[str], Client]] = {"s3": S3Client, "gs": GcsClient}
+_CLIENTS: dict[str, type[S3Client | GcsClient]] = {"s3": S3Client, "gs": GcsClient}
 _RETRY_PAUSES_S = (0.05, 0.1, 0.2, 0.4, 0.8)
 _RETRY_WITHIN_S = 8
 _THROTTLED = (429, 503)
@@ -73,7 +61,7 @@ def is_object_url(text: str) -> bool:
 
 
 class Bucket:
-    """A URL names a bucket, a folder, an object or a pattern. Keys are relative to the bucket."""
+    """The bucket, folder, object or pattern that a URL names. Keys are relative to the bucket."""
 
     def __init__(self, url: str, *, max_requests: int, max_bytes: int) -> None:
         self.scheme, _, rest = url.partition("://")
@@ -97,7 +85,7 @@ class Bucket:
         return f"{self.scheme}://{self.name}/{key}"
 
     def list(self, max_pages: int = 5) -> Listing:
-        """At least one object, from at most `max_pages` pages of 1,000."""
+        """Lists what the URL names, from at most `max_pages` pages. Raises if it is nothing."""
         may_be_object = bool(self.path) and not self.path.endswith("/")
         failure: StokerError = StokerError(
             f"There is no object at or under {self.url_of(self.path + self._pattern)}. "
@@ -118,7 +106,7 @@ class Bucket:
         return Listing([StoredObject(self.path, size_bytes)], complete=True, pages=1)
 
     def list_under(self, prefix: str, max_pages: int, after: str = "") -> Listing:
-        """Any prefix of the bucket, whatever the URL named. It may hold nothing."""
+        """Lists any prefix of the bucket, whatever the URL named. It may hold nothing."""
         found: list[StoredObject] = []
         token, pages = None, 0
         while pages < max_pages and (token or not pages):
@@ -128,21 +116,21 @@ class Bucket:
         return Listing(sorted(found), complete=token is None, pages=pages)
 
     def read(self, key: str, start: int, length: int) -> bytes:
-        """`start` must lie within the object. A range that passes its end comes back short."""
+        """Reads a range that starts within the object. One that passes its end comes back short."""
         if length <= 0:
             return b""
         return self._request(key, length, lambda: self._client.read(key, start, length))
 
     def open(self, stored: StoredObject, buffer_bytes: int = 64 * 1024) -> io.BufferedReader:
-        """A seekable binary file. Each read that misses the buffer costs a request or two."""
+        """Opens a seekable file. Each read that misses the buffer costs a request or two."""
         return io.BufferedReader(_RangeReader(self, stored), buffer_bytes)
 
     def disconnect(self) -> None:
-        """The next request connects again."""
+        """Closes the connections. The next request connects again."""
         self._client.disconnect()
 
     def deltalake_options(self, with_keys: bool) -> dict[str, str]:
-        """What deltalake's own client needs to reach a bucket that has been listed."""
+        """Returns what deltalake's own client needs to reach a bucket that has been listed."""
         client = self._client
         return client.deltalake_options(with_keys) if isinstance(client, S3Client) else {}
 

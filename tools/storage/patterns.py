@@ -15,7 +15,7 @@ _LONG_RANGE = re.compile(r"(\d+)\.\.(\d+)")
 
 
 def split(path: str) -> tuple[str, str]:
-    """The folder before any pattern, and the pattern. Without one: the path, and nothing."""
+    """Splits a path into the folder before any pattern, and the pattern, which may be empty."""
     if not (mark := _MARK.search(path)):
         return path, ""
     cut = path.rfind("/", 0, mark.start()) + 1
@@ -23,12 +23,12 @@ def split(path: str) -> tuple[str, str]:
 
 
 def split_local(path: str) -> tuple[str, str]:
-    """A name that exists is no pattern, whatever it holds."""
+    """Splits a local path likewise. A name that exists is no pattern, whatever it holds."""
     return (path, "") if os.path.lexists(path) else split(path)
 
 
 def local_matches(folder: str, pattern: str) -> Iterator[str]:
-    """Files and folders, relative to `folder`. As a reader would, it fails on a missing shard."""
+    """Yields the matches, relative to `folder`. As a reader would, it fails on a missing shard."""
     for name in _expand(pattern):
         found = False
         for match in glob.iglob(_only_stars(name), root_dir=folder, recursive=True):
@@ -39,7 +39,7 @@ def local_matches(folder: str, pattern: str) -> Iterator[str]:
 
 
 def key_filter(pattern: str) -> Callable[[str], bool]:
-    """For keys relative to the pattern's folder. A star crosses slashes here, as in a bucket."""
+    """Returns a test for keys below the pattern's folder. A star crosses slashes here."""
     names = {name.rstrip("/") for name in _expand(pattern)}
     starred = [re.compile(translate(_only_stars(name))) for name in names if "*" in name]
 
@@ -52,7 +52,7 @@ def key_filter(pattern: str) -> Callable[[str], bool]:
 
 
 def key_starts(pattern: str) -> list[str]:
-    """Every key that matches starts with one of these."""
+    """Returns prefixes, with one of which every matching key starts."""
     return [name.rstrip("/").partition("*")[0] for name in _expand(pattern)]
 
 

@@ -90,7 +90,7 @@ def _srun(environ: Mapping[str, str]) -> Launch | None:
 
 
 def _first_host(hosts: str) -> str:
-    """gpu[03-06,09],login1 gives gpu03."""
+    """Returns the first host of a Slurm list: gpu[03-06,09],login1 gives gpu03."""
     return re.sub(r"\[(\d+)[^]]*]", r"\1", hosts).partition(",")[0]
 
 
@@ -182,14 +182,14 @@ class Peers:
             self._accept(_launch_key(self._launch, token_file))
 
     def gather(self, value: _T, kind: type[_T]) -> list[_T]:
-        """Rank 0 gets each rank's value, and the others only their own."""
+        """Returns every rank's value on rank 0, and only their own on the others."""
         if self._launch.rank:
             self._links[0].send(_Message(value))
             return [value]
         return [value, *(link.receive(kind, _LATE_S) for link in self._links)]
 
     def broadcast(self, value: _T, kind: type[_T]) -> _T:
-        """Every rank gets rank 0's value."""
+        """Returns rank 0's value on every rank."""
         if self._launch.rank:
             return self._links[0].receive(kind, JOIN_S + _LATE_S)
         for link in self._links:

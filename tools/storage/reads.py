@@ -182,7 +182,7 @@ class FileReader:
 
 
 def _accepts_direct(paths: Sequence[str]) -> bool:
-    """Some file systems refuse the flag, and some only the read."""
+    """Tries a read with O_DIRECT. Some file systems refuse the flag, and some only the read."""
     try:
         descriptor = os.open(random.choice(paths), os.O_RDONLY | os.O_DIRECT)
         try:
@@ -201,7 +201,7 @@ def _read_evicted(descriptor: int, buffers: list[mmap.mmap], offset: int) -> int
 
 
 def time_reads(reads: Iterator[int], seconds: float, started_ns: int, is_local: bool) -> Tally:
-    """`reads` does one read for each item, and gives its size.
+    """Times `reads`, which does one read for each item and gives its size, for `seconds`.
 
     Whatever runs between two reads finds the CPU's caches cold, and slows 4 KiB reads by a tenth
     or more. So fast reads are taken in batches, inside C iterators, and only some are timed.
@@ -249,25 +249,19 @@ def _runnable_s() -> float:
 
 
 def add_up(tallies: Sequence[Tally]) -> Tally:
-    """Readers start together, so the rate is all their bytes over the longest time."""
+    """Sums the tallies. Readers start together, so the time is the longest of theirs."""
     bins: defaultdict[int, float] = defaultdict(float)
     for tally in tallies:
         for number, count in tally.latency_bins.items():
             bins[number] += count
-    return Tally(
-        seconds=max(tally.seconds for tally in tallies),
-        reads=sum(tally.reads for tally in tallies),
-        read_bytes=sum(tally.read_bytes for tally in tallies),
-        latency_bins=dict(bins),
-        fetched_bytes=sum(tally.fetched_bytes for tally in tallies),
-        reader_s=sum(tally.reader_s for tally in tallies),
-        runnable_s=sum(tally.runnable_s for tally in tallies),
-        direct=all(tally.direct for tally in tallies),
-        unreadable_files=sum(tally.unreadable_files for tally in tallies),
-        requests=sum(tally.requests for tally in tallies),
-        requested_bytes=sum(tally.requested_bytes for tally in tallies),
-        throttled_requests=sum(tally.throttled_requests for tally in tallies),
-    )
+    combined = {
+        "seconds": max(tally.seconds for tally in tallies),
+        "latency_bins": dict(bins),
+        "direct": all(tally.direct for tally in tallies),
+    }
+    counts = set(Tally.__struct_fields__) - combined.keys()
+    sums = {name: sum(getattr(tally, name) for tally in tallies) for name in counts}
+    return msgspec.structs.replace(tallies[0], **combined, **sums)
 
 
 def percentile_ms(tally: Tally, share: float) -> float | None:

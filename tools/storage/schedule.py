@@ -84,7 +84,7 @@ def _series(
 def allot(
     tests: list[ReadTest], contents: Contents, requests: int, size_bytes: int
 ) -> ReadTest | None:
-    """The first test, with its part of what is left of the caps. None if that is too little."""
+    """Returns the first test with its part of what is left of the caps, or None if too little."""
 
     def read_bytes(test: ReadTest) -> float:
         whole = test.pattern == "files" or not test.block_bytes

@@ -8,7 +8,7 @@ import stat
 import statistics
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -28,7 +28,8 @@ from stoker.tools.evidence.storage import (
     Tally,
 )
 from stoker.tools.storage import mounts, patterns
-from stoker.tools.storage.objects import Bucket, CapReached, StoredObject, Throttled
+from stoker.tools.storage.object_clients import StoredObject
+from stoker.tools.storage.objects import Bucket, CapReached, Throttled
 from stoker.tools.storage.reads import FileReader, ReaderSlot
 from stoker.tools.walk import is_folder, walk
 
@@ -44,7 +45,7 @@ _FIRST_BYTE_READS = 9
 _FIRST_BYTE_S = 1.5
 
 # Files far smaller than the largest would be read over and over.
-LARGE_FILE_SHARE = 1 / 16
+_LARGE_FILE_SHARE = 1 / 16
 # Fewer would time the start of a listing, and not its pace.
 _LEAST_TIMED_FILES = 100
 _SHARD_NAME = re.compile(
@@ -65,16 +66,18 @@ class Folder:
         is_file = stat.S_ISREG(os.stat(root).st_mode)
         found = self._matches(root, pattern) if pattern else self._walk(root)
         self._paths, complete = ([path], True) if is_file else self._list(found)
-        listed_per_s = listing_rate(len(self._paths), started_s)
+        listed_per_s = _listing_rate(len(self._paths), started_s)
         # The same order on every rank.
         self._paths = sorted(set(self._paths))
         random.Random(0).shuffle(self._paths)
-        self._sizes, stat_ms = self._stat()
+        self._sizes, stat_ms = _timed(os.path.getsize, self._paths[:_MAX_SIZED_FILES], _STAT_S)
         if not any(self._sizes.values()):
             raise StokerError(f"There is no data to read in {path}. Name your data set's folder.")
-        open_ms = self._open_ms()
+        # Files that no stat has looked up come first.
+        unseen_first = self._paths[len(self._sizes) :] + self._paths
+        _, open_ms = _timed(_open_and_close, unseen_first[:_MAX_OPENED_FILES], _OPEN_S)
         self._drop_unreadable_files()
-        contents = describe(self._paths, list(self._sizes.values()), complete)
+        contents = _contents(self._paths, list(self._sizes.values()), complete)
         mount = self._mount()
         self.survey = Survey(
             mount=mount,
@@ -84,14 +87,14 @@ class Folder:
             gaps=self._gaps,
         )
         # Files that were not looked at come first, as their metadata is the least likely cached.
-        most_bytes = whole_file_limit_bytes(contents)
+        most_bytes = _whole_file_limit_bytes(contents)
         self._small = [p for p in self._paths[::-1] if 0 < self._sizes.get(p, 1) <= most_bytes]
 
     def reader(self, test: ReadTest, slot: ReaderSlot) -> FileReader:
         cached = test.warm or self.survey.mount.kind == "memory"
         if test.pattern == "files":
             return FileReader(test, slot, self._small, cached)
-        least_bytes = max(test.block_bytes or 1, max(self._sizes.values()) * LARGE_FILE_SHARE)
+        least_bytes = max(test.block_bytes or 1, max(self._sizes.values()) * _LARGE_FILE_SHARE)
         large = [path for path, size in self._sizes.items() if size >= least_bytes]
         return FileReader(test, slot, large, cached)
 
@@ -139,15 +142,6 @@ class Folder:
             raise error
         self._unlisted_folders += 1
 
-    def _stat(self) -> tuple[dict[str, int], float | None]:
-        sizes, times_s = {}, []
-        for path in _for_a_while(self._paths[:_MAX_SIZED_FILES], _STAT_S):
-            started_s = time.perf_counter()
-            with suppress(FileNotFoundError, PermissionError):
-                sizes[path] = os.stat(path).st_size
-                times_s.append(time.perf_counter() - started_s)
-        return sizes, median_ms(times_s)
-
     def _drop_unreadable_files(self) -> None:
         """Tries to open the largest files, on which the sequential and random tests depend."""
         by_size = sorted(filter(self._sizes.get, self._sizes), key=lambda p: -self._sizes[p])
@@ -155,7 +149,7 @@ class Folder:
         for path in _for_a_while(by_size[:_MAX_OPENED_FILES], _OPEN_S):
             tried += 1
             try:
-                os.close(os.open(path, os.O_RDONLY))
+                _open_and_close(path)
             except PermissionError as error:
                 refusals.append(error)
                 del self._sizes[path]
@@ -163,17 +157,6 @@ class Folder:
             raise refusals[0]
         if refusals:
             self._gaps.append("Some files may not be read by this user, and were left out.")
-
-    def _open_ms(self) -> float | None:
-        """Returns the median time to open a file, preferring those that no stat has looked up."""
-        paths = self._paths[len(self._sizes) :] + self._paths
-        times_s = []
-        for path in _for_a_while(paths[:_MAX_OPENED_FILES], _OPEN_S):
-            started_s = time.perf_counter()
-            with suppress(FileNotFoundError, PermissionError):
-                os.close(os.open(path, os.O_RDONLY))
-                times_s.append(time.perf_counter() - started_s)
-        return median_ms(times_s)
 
     def _mount(self) -> Mount:
         """Returns the mount of the files themselves, as a data folder often holds only links."""
@@ -193,6 +176,23 @@ class Folder:
         return Lustre(stripe_count=layout[0], stripe_bytes=layout[1])
 
 
+def _open_and_close(path: str) -> None:
+    os.close(os.open(path, os.O_RDONLY))
+
+
+def _timed(
+    call: Callable[[str], _T], paths: list[str], seconds: float
+) -> tuple[dict[str, _T], float | None]:
+    """Returns the call's result for each path that it got to in time, and its median time in ms."""
+    results, times_s = {}, []
+    for path in _for_a_while(paths, seconds):
+        started_s = time.perf_counter()
+        with suppress(FileNotFoundError, PermissionError):
+            results[path] = call(path)
+            times_s.append(time.perf_counter() - started_s)
+    return results, _median_ms(times_s)
+
+
 def _for_a_while(items: Iterable[_T], seconds: float) -> Iterator[_T]:
     deadline_s = time.monotonic() + seconds
     for item in items:
@@ -208,7 +208,7 @@ class BucketSource:
         beat()
         started_s = time.monotonic()
         listing = bucket.list(max(min(_MAX_PAGES, max_requests // 10), 1))
-        listed_per_s = listing_rate(len(listing.objects), started_s)
+        listed_per_s = _listing_rate(len(listing.objects), started_s)
         self._objects = [stored for stored in listing.objects if stored.size_bytes]
         if not self._objects:
             raise StokerError(f"There is no data to read in {url}: its objects are empty.")
@@ -216,7 +216,7 @@ class BucketSource:
         keys, sizes = zip(*self._objects, strict=True)
         self.survey = Survey(
             mount=Mount(filesystem=bucket.scheme, kind="object_store"),
-            contents=describe(keys, sizes, listing.complete),
+            contents=_contents(keys, sizes, listing.complete),
             metadata=MetadataCost(listed_per_s=listed_per_s, first_byte_ms=self._first_byte_ms()),
         )
         # Each forked reader must make a connection of its own.
@@ -224,7 +224,7 @@ class BucketSource:
 
     def reader(self, test: ReadTest, slot: ReaderSlot) -> "_ObjectReader":
         if test.pattern == "files":
-            most_bytes = whole_file_limit_bytes(self.survey.contents)
+            most_bytes = _whole_file_limit_bytes(self.survey.contents)
             fitting = [each for each in self._objects if each.size_bytes <= most_bytes]
         else:
             fitting = [each for each in self._objects if each.size_bytes >= (test.block_bytes or 0)]
@@ -245,11 +245,11 @@ class BucketSource:
                 times_s.append(time.perf_counter() - started_s)
             if sum(times_s) > _FIRST_BYTE_S:
                 break
-        return median_ms(times_s)
+        return _median_ms(times_s)
 
 
 class _ObjectReader:
-    """Has its process's copy of the bucket to itself, and its own part of the test's caps."""
+    """One reader of objects, with its process's copy of the bucket and its part of the caps."""
 
     def __init__(
         self, bucket: Bucket, test: ReadTest, slot: ReaderSlot, objects: list[StoredObject]
@@ -294,7 +294,7 @@ def _ranges(test: ReadTest, objects: list[StoredObject]) -> Iterator[tuple[Store
 Source = Folder | BucketSource
 
 
-def describe(names: Sequence[str], sampled_sizes: Sequence[int], complete: bool) -> Contents:
+def _contents(names: Sequence[str], sampled_sizes: Sequence[int], complete: bool) -> Contents:
     mean_bytes, largest_bytes = statistics.fmean(sampled_sizes), max(sampled_sizes)
     return Contents(
         files=len(names),
@@ -303,19 +303,19 @@ def describe(names: Sequence[str], sampled_sizes: Sequence[int], complete: bool)
         mean_bytes=mean_bytes,
         median_bytes=statistics.median_high(size for size in sampled_sizes if size),
         largest_bytes=largest_bytes,
-        large_files_bytes=sum(s for s in sampled_sizes if s >= LARGE_FILE_SHARE * largest_bytes),
+        large_files_bytes=sum(s for s in sampled_sizes if s >= _LARGE_FILE_SHARE * largest_bytes),
         shard_files=sum(1 for name in names if _SHARD_NAME.search(name[-32:])),
     )
 
 
-def whole_file_limit_bytes(contents: Contents) -> int:
-    """The pattern `files` keeps to small files, unless those are only strays among large ones."""
+def _whole_file_limit_bytes(contents: Contents) -> int:
+    """Returns the largest file for the pattern `files`: a small one, unless those are rare."""
     return SMALL_FILE_BYTES if contents.median_bytes <= SMALL_FILE_BYTES else contents.largest_bytes
 
 
-def listing_rate(files: int, started_s: float) -> float | None:
+def _listing_rate(files: int, started_s: float) -> float | None:
     return files / (time.monotonic() - started_s) if files >= _LEAST_TIMED_FILES else None
 
 
-def median_ms(times_s: Sequence[float]) -> float | None:
+def _median_ms(times_s: Sequence[float]) -> float | None:
     return statistics.median(times_s) * 1000 if times_s else None

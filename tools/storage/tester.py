@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -61,7 +61,7 @@ def measure_storage(
     with closing(Peers(launch, cancelled)) as peers:
         try:
             peers.join(token_file)
-            return _Session(request, launch, peers, progress).run(cancelled)
+            return _TestRun(request, launch, peers, progress).run(cancelled)
         except Cancelled:
             return None
         except StokerError as error:
@@ -69,7 +69,7 @@ def measure_storage(
             raise
 
 
-class _Worker(Child):
+class _ReadingProcess(Child):
     """The process that reads, which is given up on when storage stops answering."""
 
     def __init__(self, target: str, cancelled: threading.Event) -> None:
@@ -90,7 +90,7 @@ class _Worker(Child):
             raise StokerError(f"The process that reads {self._target} {ending}.") from None
 
 
-class _Session:
+class _TestRun:
     def __init__(
         self, request: Request, launch: Launch, peers: Peers, progress: Callable[[str], None]
     ) -> None:
@@ -105,15 +105,13 @@ class _Session:
         self._spent: list[tuple[int, int, int]] = []
 
     def run(self, cancelled: threading.Event) -> StorageEvidence:
-        request, ranks = self._request, self._launch.ranks
+        request = self._request
         target = mounts.as_text(request.target)
         # A launcher may have given each rank cores of its own.
         cores = min(len(os.sched_getaffinity(0)), (os.cpu_count() or 1) / self._node_ranks)
-        caps = (request.max_requests // ranks, request.max_bytes // ranks)
-        assignment = Assignment(request.target, self._launch.rank, ranks, *caps)
-        with closing(_Worker(target, cancelled)) as worker:
+        with closing(_ReadingProcess(target, cancelled)) as worker:
             self._progress(f"Listing {target}")
-            survey, spent = worker.ask(assignment)
+            survey, spent = worker.ask((request, self._launch))
             self._spent = self._peers.gather(spent, tuple[int, int, int])
             plan = self._peers.broadcast(
                 schedule(request, survey, cores, self._node_ranks), Schedule
@@ -144,7 +142,7 @@ class _Session:
             failure=failure,
         )
 
-    def _run_tests(self, worker: _Worker, survey: Survey, tests: list[ReadTest]) -> None:
+    def _run_tests(self, worker: _ReadingProcess, survey: Survey, tests: list[ReadTest]) -> None:
         deadline_s = self._started_s + sum(test.seconds for test in tests) + _OVERRUN_S
         # If time runs out, every pattern has at least been tried.
         waiting = sorted(tests, key=lambda test: (test.warm, test.readers))
@@ -206,36 +204,29 @@ class _Session:
         )
 
 
-class Assignment(NamedTuple):
-    target: str
-    rank: int
-    ranks: int
-    max_requests: int
-    max_bytes: int
-
-
 def serve(stoker: Connection) -> None:
-    """Answers an assignment with a survey, each test with None once ready, then with a tally."""
-    assignment: Assignment = stoker.recv()
-    with _explaining_errors(assignment.target):
+    """Answers a request with a survey, and each test with None once ready, then with a tally."""
+    request, launch = stoker.recv()
+    with _explaining_errors(request.target):
         source: Source
-        if is_object_url(assignment.target):
-            source = BucketSource(assignment.target, assignment.max_requests, assignment.max_bytes)
+        if is_object_url(request.target):
+            caps = (request.max_requests // launch.ranks, request.max_bytes // launch.ranks)
+            source = BucketSource(request.target, *caps)
             bucket = source.bucket
             spent = (bucket.requests, bucket.requested_bytes, bucket.throttled_requests)
         else:
-            source, spent = Folder(assignment.target), (0, 0, 0)
+            source, spent = Folder(request.target), (0, 0, 0)
         stoker.send((source.survey, spent))
         gc.disable()  # a collection would copy every page into each reader
         while True:
             test = stoker.recv()
-            tally = _run_readers(source, test, assignment, stoker)
-            source.advance(test, tally, assignment.ranks)
+            tally = _run_readers(source, test, request.target, launch, stoker)
+            source.advance(test, tally, launch.ranks)
             stoker.send(tally)
 
 
 def _run_readers(
-    source: Source, test: ReadTest, assignment: Assignment, stoker: Connection
+    source: Source, test: ReadTest, target: str, launch: Launch, stoker: Connection
 ) -> Tally:
     readers: dict[int, Connection] = {}
     for number in range(test.readers):
@@ -244,10 +235,8 @@ def _run_readers(
             try:
                 for inherited in (ours, *readers.values()):
                     inherited.close()
-                slot = ReaderSlot(
-                    number * assignment.ranks + assignment.rank, test.readers * assignment.ranks
-                )
-                with _explaining_errors(assignment.target):
+                slot = ReaderSlot(number * launch.ranks + launch.rank, test.readers * launch.ranks)
+                with _explaining_errors(target):
                     _run_reader(source, test, slot, theirs)
             except StokerError as error:
                 theirs.send(error)

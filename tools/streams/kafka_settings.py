@@ -155,7 +155,7 @@ def _pairs(tree: ast.AST) -> Iterator[tuple[str, ast.expr]]:
 
 
 def _constants(tree: ast.Module) -> dict[str, int | None]:
-    """Names that the file binds just once, at its top level."""
+    """Returns the value of each name that the file binds just once, at its top level."""
     bindings = Counter(
         node.arg if isinstance(node, ast.arg) else node.id
         for node in ast.walk(tree)

@@ -60,6 +60,7 @@ class Cluster:
         self._properties = properties
         self._errors: list[KafkaError] = []
         self._advertised = ""
+        self._partitions: list[TopicPartition] = []
         self._admin = self.client(admin.AdminClient, {"error_cb": self._errors.append})
 
     def client(self, kind: Callable[[Any], _ClientT], settings: dict[str, Any]) -> _ClientT:
@@ -105,6 +106,7 @@ class Cluster:
                 "`kafka-topics.sh --list`."
             )
         leaders = [found.partitions[number].leader for number in sorted(found.partitions)]
+        self._partitions = [TopicPartition(topic, number) for number in range(len(leaders))]
         if min(leaders) < 0:
             raise StokerError(
                 f"Partition {leaders.index(min(leaders))} of {topic} has no leader, so nothing can "
@@ -148,12 +150,10 @@ class Cluster:
             )
         return f"Cannot reach a Kafka broker at {brokers} ({reason}). {advice}"
 
-    def offsets(self, partitions: int, newest: bool) -> list[int]:
+    def offsets(self, newest: bool) -> list[int]:
         specs: Any = admin.OffsetSpec  # type: ignore[attr-defined]
         futures = self._admin.list_offsets(
-            dict.fromkeys(
-                self._partitions(partitions), specs.latest() if newest else specs.earliest()
-            ),
+            dict.fromkeys(self._partitions, specs.latest() if newest else specs.earliest()),
             isolation_level=IsolationLevel.READ_UNCOMMITTED,
             request_timeout=REQUEST_TIMEOUT_S,
         )
@@ -163,11 +163,13 @@ class Cluster:
                 f"themselves as {self._advertised}: check that this machine can reach each."
             )
         found = {key.partition: future.result().offset for key, future in futures.items()}
-        return [found[number] for number in range(partitions)]
+        return [found[number] for number in range(len(self._partitions))]
 
-    def committed(self, group: str, partitions: int) -> list[int | None]:
+    def committed(self, group: str | None) -> list[int | None]:
         """Returns a group's offsets, by an administrator's query that it does not notice."""
-        request = ConsumerGroupTopicPartitions(group, self._partitions(partitions))
+        if not group:
+            return [None] * len(self._partitions)
+        request = ConsumerGroupTopicPartitions(group, self._partitions)
         futures = self._admin.list_consumer_group_offsets(
             [request], request_timeout=REQUEST_TIMEOUT_S
         )
@@ -178,7 +180,7 @@ class Cluster:
             )
         found = futures[group].result().topic_partitions
         offsets = {each.partition: each.offset for each in found if each.offset >= 0}
-        return [offsets.get(number) for number in range(partitions)]
+        return [offsets.get(number) for number in range(len(self._partitions))]
 
     def _failure(self, futures: Collection[Future[Any]]) -> str | None:
         """Waits, and returns any error. The library's timeout leaves out finding a broker."""
@@ -186,9 +188,6 @@ class Cluster:
             return f"no answer in {REQUEST_TIMEOUT_S:g} s"
         errors = (error.args[0] for future in futures if (error := future.exception()))
         return next(map(self.error_text, errors), None)
-
-    def _partitions(self, count: int) -> list[TopicPartition]:
-        return [TopicPartition(self.address.topic, number) for number in range(count)]
 
 
 class Reader:
@@ -249,7 +248,7 @@ class Reader:
         )
 
     def written_unix_s(self, partition: int, offset: int) -> float | None:
-        """The timestamp of the first record at or past an offset."""
+        """Returns the timestamp of the first record at or past an offset."""
         self._consumer.assign([TopicPartition(self._topic, partition, offset)])
         deadline_s = time.perf_counter() + REQUEST_TIMEOUT_S / 2
         while self._has_time(deadline_s):
@@ -328,19 +327,17 @@ class _Watch:
 
     def run(self, cluster: Cluster, deliver: Callable[[TopicEvidence], None]) -> None:
         leaders = cluster.leaders()
-        count = len(leaders)
-        starts = cluster.offsets(count, newest=False)
+        starts = cluster.offsets(newest=False)
         group = self._group
         try:
-            if group:
-                cluster.committed(group, count)
+            cluster.committed(group)
         except StokerError as error:
             group = None
             self._gaps.append(str(error))
         with closing(Reader(cluster, self.stop)) as reader, ThreadPoolExecutor(1) as pool:
             reader.connect(leaders)
-            self._look(cluster, group, count)
-            looking = pool.submit(self._keep_looking, cluster, group, count)
+            self._look(cluster, group)
+            looking = pool.submit(self._keep_looking, cluster, group)
             try:
                 reading = reader.read(starts, self.looks[0].ends, self._seconds)
             except StokerError as error:
@@ -367,20 +364,20 @@ class _Watch:
                 )
             )
 
-    def _look(self, cluster: Cluster, group: str | None, count: int) -> None:
+    def _look(self, cluster: Cluster, group: str | None) -> None:
         # In this order, so that no commit is ahead of its partition's end.
-        committed: list[int | None] = cluster.committed(group, count) if group else [None] * count
-        ends = cluster.offsets(count, newest=True)
+        committed = cluster.committed(group)
+        ends = cluster.offsets(newest=True)
         now_s = time.monotonic()
         self._began_s = self._began_s or now_s
         self.looks.append(Offsets(at_s=now_s - self._began_s, ends=ends, committed=committed))
 
-    def _keep_looking(self, cluster: Cluster, group: str | None, count: int) -> None:
+    def _keep_looking(self, cluster: Cluster, group: str | None) -> None:
         gap_s = min(max(self._seconds / _USUAL_LOOKS, _LEAST_GAP_S), _LONGEST_GAP_S)
         failures = 0
         while self.looks[-1].at_s < self._seconds and not self.stop.wait(gap_s):
             try:
-                self._look(cluster, group, count)
+                self._look(cluster, group)
                 failures = 0
             except StokerError as error:
                 failures += 1

@@ -131,7 +131,7 @@ def _check_dataset(address: str, dataset_id: str) -> None:
 
 
 class Message(msgspec.Struct):
-    """An empty one says that TensorFlow has been imported."""
+    """What the reading child reports. An empty one says that TensorFlow has been imported."""
 
     tally: Tally | None = None
     element_lengths: list[int] = []
@@ -143,7 +143,7 @@ class Message(msgspec.Struct):
 
 
 def _register_synthetic(tf: Any, url: str) -> None:
-    """Random bytes, which compress no better than decoded images, made once by each worker."""
+    """Registers a data set of random bytes, which compress no better than decoded images."""
 
     def noise(seed: Any) -> Any:
         values = tf.random.stateless_uniform([SYNTHETIC_BYTES], [seed, 0], 0, 256, tf.int32)
@@ -221,7 +221,7 @@ def serve(stoker: Connection) -> None:
 
 
 def parse_url(url: str) -> tuple[str, str | None]:
-    """The dispatcher's HOST:PORT, and the ID of a data set."""
+    """Returns the dispatcher's HOST:PORT, and the ID of a data set."""
     with suppress(ValueError):
         parts = urlsplit(url)
         is_plain = re.fullmatch(r"[\w.:\[\]-]+", parts.netloc) and url.isprintable()

@@ -75,7 +75,7 @@ def plant(tmp_path_factory, monkeypatch):
 
 def drawn(path, size=32):
     store = open_store(str(path), lambda _: None)
-    return decoders.draw(store, recognise(store, lambda _: None), size, lambda _: None)
+    return decoders.draw_pictures(recognise(store), size)
 
 
 def contender(name, figures):

@@ -123,8 +123,7 @@ def test_masks_stay_with_their_images(tmp_path, pngs, samples, pairs):
         photo().save(tmp_path / f"{number}{'.seg' * (number % 2)}.png")
     assert inspected(tmp_path).dataset.samples == samples
     files = store.open_store(str(tmp_path), lambda _: None)
-    selection = recognise(files, lambda _: None)
-    groups = conversion.plan(files, selection, lambda _: None)
+    groups = conversion.file_groups(recognise(files))
     assert sum(len(names) == 2 for names in groups) == pairs
 
 

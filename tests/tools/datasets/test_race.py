@@ -135,7 +135,7 @@ def test_lmdb_is_written_and_blamed_rightly_under_a_limit_on_address_space(tmp_p
 
 def drawn_and_read_back(location, scratch):
     store = open_store(location, quiet)
-    drawn = formats.draw(store, recognise(store, quiet), 2, quiet)
+    drawn = formats.draw_sample(recognise(store), 2)
     reader = drawn.reader(scratch)
     assert sorted(map(str, reader)) == sorted(map(str, drawn.samples))
     return drawn.samples

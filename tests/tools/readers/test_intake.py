@@ -12,7 +12,7 @@ from stoker.advisor.folders import data_folder
 from stoker.advisor.report.saved import encode_report
 from stoker.tools.errors import StokerError
 from stoker.tools.readers import content, intake, listing
-from stoker.tools.readers.timelines import read_timeline
+from stoker.tools.readers.timelines.measure import read_timeline
 from support import jobs
 from support.files import SAMPLE_FILES, analyze, analyze_texts, figures, sample
 from support.traces import training, write_trace

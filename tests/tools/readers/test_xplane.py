@@ -12,7 +12,8 @@ from stoker.advisor.capabilities.base import Context
 from stoker.advisor.capabilities.catalog.traces import TRACE
 from stoker.tools.errors import StokerError
 from stoker.tools.readers.one_file import kind_of_file
-from stoker.tools.readers.timelines import TENSORFLOW, read_timeline, xspace
+from stoker.tools.readers.timelines import TENSORFLOW, xspace
+from stoker.tools.readers.timelines.measure import read_timeline
 from support.files import analyze
 from support.jobs import causes
 from support.xplanes import each_step, loop, write_profile

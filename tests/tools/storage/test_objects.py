@@ -6,7 +6,8 @@ import pytest
 
 from stoker.tools.errors import StokerError, UsageError
 from stoker.tools.storage import object_clients, objects
-from stoker.tools.storage.objects import Bucket, CapReached, StoredObject, Throttled
+from stoker.tools.storage.object_clients import StoredObject
+from stoker.tools.storage.objects import Bucket, CapReached, Throttled
 from support.buckets import ExpressBucket, serving
 from support.kafka_doors import tls_door, write_certificate
 

@@ -17,7 +17,7 @@ from stoker.advisor.streams.service import judge_service, with_demand
 from stoker.advisor.views import stream as stream_view
 from stoker.tools.errors import StokerError, UsageError
 from stoker.tools.evidence.data_service import ServiceEvidence, ServiceWorker, Tally
-from stoker.tools.streams import service
+from stoker.tools.streams.service import MESSAGES
 from support.jobs import causes
 
 
@@ -52,7 +52,7 @@ def closed():
 
 def listing(*addresses):
     workers = [{"address": address.encode()} for address in addresses]
-    return service.MESSAGES["Workers"](workers=workers).SerializeToString()
+    return MESSAGES["Workers"](workers=workers).SerializeToString()
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_a_closed_port(closed):
 
 
 def test_a_port_that_never_answers(monkeypatch):
-    monkeypatch.setattr(service, "ANSWER_WITHIN_S", 0.3)
+    monkeypatch.setattr("stoker.tools.streams.service.ANSWER_WITHIN_S", 0.3)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"grpc://127.0.0.1:{silent.getsockname()[1]}"
         with pytest.raises(StokerError, match="No dispatcher answered"):

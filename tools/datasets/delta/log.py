@@ -10,7 +10,6 @@ from itertools import takewhile
 import msgspec
 
 from stoker.tools.datasets.delta.places import GROWTH_COMMITS, Place
-from stoker.tools.datasets.store import Say
 from stoker.tools.errors import StokerError
 from stoker.tools.evidence.delta import Growth
 
@@ -73,9 +72,9 @@ class DamagedLog(StokerError):
 
 
 class Log:
-    def __init__(self, place: Place, say: Say) -> None:
-        self._place, self._say = place, say
-        self._sizes = place.list_log(say)
+    def __init__(self, place: Place) -> None:
+        self._place = place
+        self._sizes = place.list_log()
         self._commits = {int(m[1]): m[0] for m in map(_COMMIT.fullmatch, self._sizes) if m}
         checkpoints = dict(self._checkpoints())
         self.checkpoint_version = max(checkpoints, default=None)
@@ -96,7 +95,7 @@ class Log:
         return len(replayed)
 
     def needed_files(self) -> dict[str, int]:
-        """What a reader fetches to open the newest version, with sizes."""
+        """Returns the size of each file that a reader fetches to open the newest version."""
         names = [name for version, name in self._commits.items() if version >= self._first_replayed]
         names += self._checkpoint
         if self.checkpoint_version in self._commits:
@@ -106,7 +105,7 @@ class Log:
         return {name: self._sizes[name] for name in names}
 
     def newest_commits(self) -> list[Commit]:
-        """Newest first and with none skipped, until a limit."""
+        """Returns the commits, newest first and with none skipped, up to a limit."""
         newest = self.version or 0
         sizes, left_bytes = {}, _READING_LIMIT_BYTES
         versions = range(newest, newest - GROWTH_COMMITS, -1)
@@ -116,7 +115,7 @@ class Log:
                 break
             sizes[name] = self._sizes[name]
         commits, deadline_s = [], time.monotonic() + _READING_LIMIT_S
-        for name, content in zip(sizes, self._place.read_log(sizes, self._say), strict=True):
+        for name, content in zip(sizes, self._place.read_log(sizes), strict=True):
             try:
                 commits.append(_commit(content))
             except (ValueError, msgspec.DecodeError) as error:
@@ -128,7 +127,7 @@ class Log:
         return commits
 
     def _checkpoints(self) -> Iterator[tuple[int, list[str]]]:
-        """A checkpoint counts only once all its parts are written."""
+        """Yields the version and files of each checkpoint whose parts are all written."""
         parts: dict[tuple[int, int], list[str]] = defaultdict(list)
         for match in filter(None, map(_CHECKPOINT.fullmatch, self._sizes)):
             parts[int(match[1]), int(match[2] or 1)].append(match[0])
@@ -153,7 +152,7 @@ class _Statistics(msgspec.Struct, rename="camel"):
 
 
 def growth_of(commits: list[Commit]) -> Growth | None:
-    """`commits` are oldest first. A backfill at their start is no growth."""
+    """Returns the table's growth over commits, given oldest first, without an opening backfill."""
     # A removal need not repeat its file's size or statistics.
     written = {file.path: file for each in commits for file in each.added}
     changes = [each for each in commits if _changes_data(each)]
@@ -166,7 +165,7 @@ def growth_of(commits: list[Commit]) -> Growth | None:
 
 
 def _growth_over(changes: list[Commit], written: dict[str, FileAction]) -> Growth | None:
-    """The first change only starts the clock."""
+    """Returns the net rates of these commits. The first only starts the clock."""
     times_s = [each.time_s for each in changes if each.time_s]
     if len(times_s) < max(len(changes), _MIN_COMMITS):
         return None

@@ -5,15 +5,16 @@ import random
 import re
 import statistics
 import time
-from collections import defaultdict
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, BinaryIO, NamedTuple
 from urllib.parse import unquote
 
 from stoker.tools.datasets.delta.log import DamagedLog, Log
 from stoker.tools.datasets.delta.places import MISREAD, BucketPlace, Place
 from stoker.tools.datasets.metering import LimitedFile, LimitReached
-from stoker.tools.datasets.store import Damaged, Say, Store, reading
+from stoker.tools.datasets.pairing import grouped
+from stoker.tools.datasets.store import Damaged, Store, reading
 from stoker.tools.errors import StokerError, require
 from stoker.tools.evidence.dataset import Damage
 from stoker.tools.evidence.delta import DELTA_LAKE, SMALL_FILE_BYTES, LiveFiles, Partitions, Scan
@@ -33,6 +34,7 @@ _WRITABLE = {
 }
 _REFUSED_FEATURE = re.compile(r"[Ff]eature '([^']+)' is not supported")
 _MAX_PROBLEM_CHARS = 200
+_PARTITION = attrgetter("partition")
 
 _SCAN_LIMIT_S = 2.0
 _SCAN_LIMIT_FILES = 200
@@ -68,7 +70,9 @@ class Snapshot:
 
     def sizes(self) -> LiveFiles:
         sizes = sorted(file.size_bytes for file in self.files) or [0]
-        small = _by_partition([file for file in self.files if file.size_bytes < SMALL_FILE_BYTES])
+        small = grouped(
+            (file for file in self.files if file.size_bytes < SMALL_FILE_BYTES), _PARTITION
+        )
         return LiveFiles(
             count=len(self.files),
             total_bytes=sum(sizes),
@@ -83,7 +87,7 @@ class Snapshot:
     def partitions(self) -> Partitions | None:
         if not (self.partition_columns and self.files):
             return None
-        groups, by_rows = _by_partition(self.files), self._counts_rows
+        groups, by_rows = grouped(self.files, _PARTITION), self._counts_rows
         loads = {
             values: sum((file.rows or 0) if by_rows else file.size_bytes for file in files)
             for values, files in groups.items()
@@ -108,19 +112,19 @@ class Snapshot:
         return not hidden and all(file.rows is not None for file in self.files)
 
 
-def open_snapshot(place: Place, log: Log, say: Say) -> Snapshot:
+def open_snapshot(place: Place, log: Log) -> Snapshot:
     require("Opening a Delta Lake table", "deltalake", "pyarrow", extra="delta")
-    say("Loading deltalake")
+    place.say("Loading deltalake")
     import deltalake
     import pyarrow
 
-    with place.on_disk(log.needed_files(), say) as (folder, fetch_s):
+    with place.on_disk(log.needed_files()) as (folder, fetch_s):
         if misread := MISREAD.search(real := os.path.realpath(folder)):
             raise StokerError(
                 f"deltalake cannot open a table whose path holds {misread[0]}, as {real} does. "
                 "Rename that folder."
             )
-        say("Replaying the table's log")
+        place.say("Replaying the table's log")
         try:
             began_s = time.monotonic()
             # A writer may have committed since the log was listed.
@@ -164,18 +168,11 @@ def _live_files(actions: Any, partition_columns: list[str]) -> list[LiveFile]:
     ]
 
 
-def _by_partition(files: list[LiveFile]) -> dict[tuple[object, ...], list[LiveFile]]:
-    groups = defaultdict(list)
-    for file in files:
-        groups[file.partition].append(file)
-    return groups
-
-
 class LiveStore(Store):
     follows_log = True
 
     def __init__(self, place: Place, files: list[LiveFile]) -> None:
-        super().__init__(place.root, place.root)
+        super().__init__(place.root, place.root, place.say)
         self._place, self.in_bucket, self.table = place, isinstance(place, BucketPlace), DELTA_LAKE
         self._sizes = {file.name: file.size_bytes for file in files if _lies_within(file.name)}
         self.names = sorted(self._sizes)
@@ -191,19 +188,19 @@ class LiveStore(Store):
 
 
 def _lies_within(name: str) -> bool:
-    """A shallow clone's log names another table's files, by whole paths or URLs."""
+    """Returns whether a file is in the table's folder, as those of a shallow clone are not."""
     return not (os.path.isabs(name) or ":/" in name or ".." in name.split("/"))
 
 
-def scan(store: LiveStore, say: Say) -> tuple[Scan | None, list[Damage]]:
-    """Files in random order, so that whatever fits in the limits is a fair sample."""
+def scan(store: LiveStore) -> tuple[Scan | None, list[Damage]]:
+    """Times reading the rows of random files, within limits. Returns the rates and any damage."""
     import pyarrow.parquet
 
     left_bytes = float(_BUCKET_SCAN_LIMIT_BYTES if store.in_bucket else _SCAN_LIMIT_BYTES)
     files, rows, stored_bytes, seconds, damage = 0, 0, 0.0, 0.0, []
     deadline_s = time.monotonic() + _SCAN_LIMIT_S
     for name in random.Random(1).sample(store.names, min(len(store.names), _SCAN_LIMIT_FILES)):
-        say(f"Scanning {name}")
+        store.say(f"Scanning {name}")
         last_s = time.monotonic()
         try:
             with reading(store, name), LimitedFile(store.open(name), int(left_bytes)) as raw:

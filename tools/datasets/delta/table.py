@@ -14,11 +14,10 @@ from stoker.tools.datasets.delta.snapshot import LiveStore, Unsupported, open_sn
 from stoker.tools.datasets.formats.parquet import ParquetShard
 from stoker.tools.datasets.inspection import inspect
 from stoker.tools.datasets.recognition import Selection
-from stoker.tools.datasets.store import Say, Store
 from stoker.tools.errors import StokerError
 from stoker.tools.evidence.dataset import DatasetEvidence, Layout
 from stoker.tools.evidence.delta import DELTA_LAKE, DeltaTable, LiveFiles
-from stoker.tools.storage.objects import Bucket, CapReached
+from stoker.tools.storage.objects import CapReached
 
 _UNOPENED = f"The {DELTA_LAKE} log was not replayed, so the live files are not known."
 _COPIED = (
@@ -33,8 +32,8 @@ _OTHER_REQUESTS = 100
 
 
 class TableInspection:
-    def __init__(self, place: Place, say: Say) -> None:
-        self._place, self._say = place, say
+    def __init__(self, place: Place) -> None:
+        self._place = place
         self._delta = DeltaTable(root=place.root, storage_options=place.storage_options)
         self._layout = Layout(
             path=place.root,
@@ -53,24 +52,26 @@ class TableInspection:
         if not address_of(place.root):
             self._gaps.append("deltalake would misread the table's path, so no code is given.")
         # Set once there are rows that a race could read.
-        self.rows: tuple[Store, Selection] | None = None
+        self.rows: Selection | None = None
 
     def steps(self) -> Iterator[DatasetEvidence]:
         try:
-            log = Log(self._place, self._say)
+            log = Log(self._place)
             self._read_log(log)
             yield self._evidence()  # replaying a very long log may outlast the wait for a word
             self._read_files(log)
-            self._time_opening(log)
+            # Last, as it takes much of what is left of a bucket's cap.
+            if isinstance(self._place, BucketPlace) and (open_s := _time_opening(self._place, log)):
+                self._record(open_s=open_s, open_is_estimated=False)
         except StokerError as error:
             features = error.features if isinstance(error, Unsupported) else []
-            self._note(problem=str(error), unsupported_features=features)
+            self._record(problem=str(error), unsupported_features=features)
         yield self._evidence()
 
     def _read_log(self, log: Log) -> None:
-        self._note(version=log.version, checkpoint_version=log.checkpoint_version)
-        self._note(commits_since_checkpoint=log.commits_since_checkpoint())
-        self._note(growth=(found := growth_of(log.newest_commits()[::-1])))
+        self._record(version=log.version, checkpoint_version=log.checkpoint_version)
+        self._record(commits_since_checkpoint=log.commits_since_checkpoint())
+        self._record(growth=(found := growth_of(log.newest_commits()[::-1])))
         if not found:
             self._gaps.append(GROWTH_UNKNOWN)
         elif found.rows_per_s is None or found.bytes_per_s is None:
@@ -79,9 +80,9 @@ class TableInspection:
             self._gaps.append("Growth was seen for under a minute, so it may be that of one load.")
 
     def _read_files(self, log: Log) -> None:
-        snapshot = open_snapshot(self._place, log, self._say)
+        snapshot = open_snapshot(self._place, log)
         files = snapshot.sizes()
-        self._note(
+        self._record(
             open_s=snapshot.open_s,
             open_is_estimated=self._layout.in_bucket,
             files=files,
@@ -98,12 +99,12 @@ class TableInspection:
             self._read_rows(store, is_whole=not outside)
 
     def _read_rows(self, store: LiveStore, is_whole: bool) -> None:
-        scanned, damage = scan(store, self._say)
-        self._note(scan=scanned)
+        scanned, damage = scan(store)
+        self._record(scan=scanned)
         if not scanned:
             self._gaps.append("No rows could be read within the limits, so no scan was timed.")
-        selection = Selection(ParquetShard, ParquetShard.format, store.names)
-        evidence = inspect(store, selection, self._say)
+        selection = Selection(store, ParquetShard, ParquetShard.format, store.names)
+        evidence = inspect(selection)
         layout = evidence.layout
         by_file = {each.file: each for each in [*layout.damage, *damage]}
         opened = max(layout.inspected_files, (scanned.files if scanned else 0), len(by_file))
@@ -111,16 +112,9 @@ class TableInspection:
         if not is_whole:
             self._layout = replace(self._layout, samples=None, pieces=None)
         self._gaps += evidence.gaps
-        self.rows = store, selection
+        self.rows = selection
 
-    def _time_opening(self, log: Log) -> None:
-        """Last, as it takes much of what is left of a bucket's cap."""
-        if isinstance(place := self._place, BucketPlace) and (
-            open_s := time_opening(place.bucket, place.root, log, self._say)
-        ):
-            self._note(open_s=open_s, open_is_estimated=False)
-
-    def _note(self, **facts: Any) -> None:
+    def _record(self, **facts: Any) -> None:
         self._delta = replace(self._delta, **facts)
 
     def _evidence(self) -> DatasetEvidence:
@@ -132,7 +126,7 @@ class TableInspection:
 
 
 def _with_totals(layout: Layout, files: LiveFiles) -> Layout:
-    """The log's figures are exact, where those of the opened files are scaled up."""
+    """Returns the layout with the log's exact totals, in place of those that were scaled up."""
     exact = {"total_bytes"} if files.rows is None else {"total_bytes", "samples"}
     return replace(
         layout,
@@ -145,16 +139,19 @@ def _with_totals(layout: Layout, files: LiveFiles) -> Layout:
     )
 
 
-def time_opening(bucket: Bucket, root: str, log: Log, say: Say) -> float | None:
-    """None where it may pass the cap, fails or takes too long. The caller has an estimate."""
+def _time_opening(place: BucketPlace, log: Log) -> float | None:
+    """Returns the seconds that deltalake's own client takes to open a table on S3, as a job would.
+
+    None where it may pass the cap, fails or takes too long. The caller has an estimate.
+    """
     import deltalake
 
-    address, options = address_of(root), bucket.deltalake_options(with_keys=True)
+    address, options = address_of(place.root), place.bucket.deltalake_options(with_keys=True)
     if not (address and options):
         return None
     sizes = log.needed_files()
     try:
-        bucket.charge(
+        place.bucket.charge(
             _FETCHES_OF_A_FILE * sum(sizes.values()),
             requests=_FETCHES_OF_A_FILE * len(sizes) + _OTHER_REQUESTS,
         )
@@ -168,7 +165,7 @@ def time_opening(bucket: Bucket, root: str, log: Log, say: Say) -> float | None:
             deltalake.DeltaTable(address, storage_options={**options, "max_retries": "0"})
             times_s.append(time.monotonic() - began_s)
 
-    say("Opening the table with deltalake's own client")
+    place.say("Opening the table with deltalake's own client")
     thread = threading.Thread(target=open_table, daemon=True)
     thread.start()
     thread.join(_OPENING_LIMIT_S)

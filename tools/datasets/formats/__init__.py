@@ -29,7 +29,7 @@ ID_FIELD = "stoker_id"
 
 
 def make_sample(origin: str, fields: Iterable[tuple[str, object]]) -> Sample:
-    """Bytes stay as they are, so a pickle stays unopened. Names suit every format."""
+    """Returns the fields as bytes, under names that suit every format. A pickle stays unopened."""
     sample = {ID_FIELD: _text(origin)}
     for name, value in fields:
         if value is None:
@@ -87,8 +87,8 @@ def _text(text: str) -> bytes:
 
 
 @dataclass(frozen=True)
-class Facts:
-    """About one file."""
+class ShardFacts:
+    """What one shard's headers say of its samples, and of how they are stored."""
 
     samples: float | None
     # False where `samples` was scaled up from the file's start.
@@ -122,18 +122,18 @@ class Shard(ABC):
         """Whether a file that starts so, once decompressed, is of this format."""
 
     @abstractmethod
-    def facts(self, budget_bytes: int) -> Facts:
+    def facts(self, budget_bytes: int) -> ShardFacts:
         """Reads about that much, at most."""
 
     @abstractmethod
     def samples(self) -> Iterator[Sample]: ...
 
     def whole_samples(self) -> Iterator[Sample]:
-        """The same samples, for a conversion. Raises `Unpaired` if they may lack their labels."""
+        """Returns the samples for a conversion. Raises `Unpaired` if they may lack their labels."""
         return self.samples()
 
     def sample_at(self, index: int) -> Sample:
-        """For formats whose access is by index: the sample in that place of `samples()`."""
+        """Returns the sample at that place of `samples()`, in a format that is read by index."""
         raise TypeError(f"{self.format} is read as a stream")
 
     def open_file(self) -> BinaryIO:
@@ -150,5 +150,6 @@ class Shard(ABC):
 
 
 def all_formats() -> list[type[Shard]]:
-    modules = pkgutil.iter_modules(__path__)
-    return [importlib.import_module(f"{__name__}.{module.name}").FORMAT for module in modules]
+    for module in pkgutil.iter_modules(__path__):
+        importlib.import_module(f"{__name__}.{module.name}")
+    return sorted(Shard.__subclasses__(), key=lambda each: each.format)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.tools.datasets.formats import Facts, Sample, Shard, make_sample
+from stoker.tools.datasets.formats import Sample, Shard, ShardFacts, make_sample
 from stoker.tools.datasets.metering import decoding_speed
 from stoker.tools.datasets.pairing import Unpaired, label_words
 from stoker.tools.datasets.recognition import training_split
@@ -34,11 +34,11 @@ class Hdf5Shard(Shard):
     def recognises(head: bytes) -> bool:
         return head.startswith(b"\x89HDF\r\n\x1a\n")
 
-    def facts(self, budget_bytes: int) -> Facts:
+    def facts(self, budget_bytes: int) -> ShardFacts:
         if not self._columns:
             gap = "The HDF5 arrays share no sample axis, so samples and chunks were not judged."
-            return Facts(None, may_hold_media=False, gaps=[gap])
-        main = max(self._columns.values(), key=_weight)
+            return ShardFacts(None, may_hold_media=False, gaps=[gap])
+        main = max(self._columns.values(), key=_array_bytes)
         gaps = [f"Samples were taken to lie along the first axis of {main.name}."]
         if others := sorted(set(self._array_names(_MAX_COLUMNS)) - set(self._columns)):
             gaps.append(f"Arrays of other lengths or splits, such as {others[0]}, were not judged.")
@@ -46,7 +46,7 @@ class Hdf5Shard(Shard):
             gaps.append(self._missing_filter)
         if main.is_virtual:
             gaps.append(f"{main.name} is virtual: inspect the files that it maps for their chunks.")
-        return Facts(
+        return ShardFacts(
             len(main),
             chunking=_chunking(main),
             compression=self._compression(main, budget_bytes),
@@ -56,11 +56,11 @@ class Hdf5Shard(Shard):
         )
 
     def samples(self) -> Iterator[Sample]:
-        """A chunk's rows at a time, or each row would decompress its chunk again."""
+        """Yields the samples, reading a chunk's rows at once so that it is decompressed once."""
         if not self._columns:
             yield from map(self.sample_at, range(len(self._all_names)))
             return
-        main = max(self._columns.values(), key=_weight)
+        main = max(self._columns.values(), key=_array_bytes)
         rows = main.chunks[0] if main.chunks and not main.dtype.hasobject else 1
         rows = max(min(rows, _MAX_BLOCK_BYTES * len(main) // max(main.nbytes, 1)), 1)
         for start in range(0, len(main), rows):
@@ -117,7 +117,7 @@ class Hdf5Shard(Shard):
         arrays = {name: array for name, array in arrays.items() if array.shape}
         if len(names) > _MAX_COLUMNS or not arrays:
             return {}
-        length = len(max(arrays.values(), key=_weight))
+        length = len(max(arrays.values(), key=_array_bytes))
         return {name: array for name, array in arrays.items() if len(array) == length}
 
     @cached_property
@@ -163,8 +163,8 @@ class Hdf5Shard(Shard):
         )
 
 
-def _weight(array: Any) -> int:
-    """Variable-length items lie outside their array, and are weighed by the first of them."""
+def _array_bytes(array: Any) -> int:
+    """Estimates an array's bytes. Variable-length items lie outside it, and go by the first."""
     if not (array.dtype.hasobject and array.size and _can_unfilter(array)):
         return int(array.nbytes)
     return int(array.nbytes + array.size * np.asarray(array[(0,) * array.ndim]).nbytes)
@@ -210,10 +210,7 @@ def _images(array: Any) -> Images | None:
 
 
 def _plain(value: object) -> object:
-    """A row of bytes is often a whole encoded file."""
+    """Returns a row of bytes as `bytes`, since it is often a whole encoded file."""
     if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype == np.uint8:
         return value.tobytes()
     return value.tobytes() if isinstance(value, np.void) and not value.dtype.names else value
-
-
-FORMAT = Hdf5Shard

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from stoker.tools.datasets import pairing
-from stoker.tools.datasets.formats import Facts, Sample, Shard, make_sample
+from stoker.tools.datasets.formats import Sample, Shard, ShardFacts, make_sample
 from stoker.tools.errors import StokerError
 
 _MAGIC = (0xBEEFC0DE).to_bytes(4, "little")
@@ -28,16 +28,16 @@ class LmdbShard(Shard):
     def recognises(head: bytes) -> bool:
         return _MAGIC in (head[16:20], head[24:28])
 
-    def facts(self, budget_bytes: int) -> Facts:
+    def facts(self, budget_bytes: int) -> ShardFacts:
         if self.store.in_bucket:
-            return Facts(None, may_hold_media=False, gaps=[_NEEDS_A_DISK])
+            return ShardFacts(None, may_hold_media=False, gaps=[_NEEDS_A_DISK])
         try:
             self.whole_samples()
         except pairing.Unpaired as error:
-            return Facts(None, gaps=[f"LMDB samples were not counted, as {error.cause}."])
+            return ShardFacts(None, gaps=[f"LMDB samples were not counted, as {error.cause}."])
         entries = sum(self._transaction.stat(each)["entries"] for each in self._databases.values())
         notes = [key for _, key in self._some_places.values() if _BOOKKEEPING.fullmatch(key)]
-        return Facts(entries - len(notes))
+        return ShardFacts(entries - len(notes))
 
     def whole_samples(self) -> Iterator[Sample]:
         places = self._some_places
@@ -68,7 +68,7 @@ class LmdbShard(Shard):
 
     @cached_property
     def _some_places(self) -> dict[str, tuple[str, bytes]]:
-        """By name: the last keys, and the first of each series, such as image-N and label-N."""
+        """The last keys and the first of each series, such as image-N and label-N, by name."""
         places: dict[str, tuple[str, bytes]] = {}
         for name, database in self._databases.items():
             cursor = self._transaction.cursor(database)
@@ -125,6 +125,3 @@ class LmdbShard(Shard):
             return {f"{name.decode()}/": environment.open_db(name, create=False) for name in names}
         except (lmdb.IncompatibleError, lmdb.NotFoundError, UnicodeDecodeError):
             return main
-
-
-FORMAT = LmdbShard

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from stoker.tools.datasets.formats import Facts, Sample, Shard, make_sample
+from stoker.tools.datasets.formats import Sample, Shard, ShardFacts, make_sample
 from stoker.tools.datasets.metering import decoding_speed
 from stoker.tools.evidence.dataset import Chunking, Compression
 
@@ -23,13 +23,13 @@ class ParquetShard(Shard):
     def recognises(head: bytes) -> bool:
         return head.startswith(b"PAR1")
 
-    def facts(self, budget_bytes: int) -> Facts:
+    def facts(self, budget_bytes: int) -> ShardFacts:
         file = self._open()
         footer = file.metadata
         numbers = range(0, footer.num_row_groups, footer.num_row_groups // _MAX_GROUPS + 1)
         groups = {n: group for n in numbers if (group := footer.row_group(n)).num_rows}
         if not groups:
-            return Facts(0, pieces=0)
+            return ShardFacts(0, pieces=0)
         # The group in which the median row lies, since a file's last group is often short.
         half_rows = sum(group.num_rows for group in groups.values()) / 2
         for number in sorted(groups, key=lambda n: groups[n].num_rows):
@@ -52,7 +52,7 @@ class ParquetShard(Shard):
             ratio=plain_bytes / sum(column.total_compressed_size for column in columns),
             decoded_bytes_per_s=None if self.store.in_bucket else speed,
         )
-        return Facts(
+        return ShardFacts(
             footer.num_rows,
             pieces=footer.num_row_groups,
             chunking=Chunking(
@@ -98,12 +98,9 @@ def _rows(batch: Any) -> list[dict[str, object]]:
 
 
 def _flattened(row: dict[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
-    """Hugging Face stores an image as a struct of its bytes and its path."""
+    """Yields a row's fields with structs opened, as Hugging Face stores an image in one."""
     for name, value in row.items():
         if isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{name}.")
         else:
             yield prefix + name, value
-
-
-FORMAT = ParquetShard

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from stoker.tools.datasets.formats import Facts, Sample, Shard, make_sample
+from stoker.tools.datasets.formats import Sample, Shard, ShardFacts, make_sample
 from stoker.tools.datasets.metering import codec_of, decompressed, stream_compression
 
 _HEADER = struct.Struct("<QI")
@@ -33,7 +33,7 @@ class TfRecordShard(Shard):
         length, checksum = _HEADER.unpack_from(head)
         return 0 < length < _MAX_RECORD_BYTES and checksum > 0xFFFF and head[12] in b"\x0a\x12"
 
-    def facts(self, budget_bytes: int) -> Facts:
+    def facts(self, budget_bytes: int) -> ShardFacts:
         file, size_bytes = self.open_file(), self.store.size_bytes(self.name)
         codec = codec_of(file, _is_header)
         compression = stream_compression(file, codec) if codec else None
@@ -44,13 +44,15 @@ class TfRecordShard(Shard):
             if records >= _MAX_RECORDS or seen_bytes + length > budget_bytes:
                 if codec or self.store.in_bucket or records >= _MAX_RECORDS:
                     mean_bytes = (seen_bytes + length + _FRAME_BYTES) / (records + 1)
-                    return Facts(plain_bytes / mean_bytes, exact=False, compression=compression)
+                    return ShardFacts(
+                        plain_bytes / mean_bytes, exact=False, compression=compression
+                    )
                 if stream.seek(length + 4, 1) > size_bytes:
                     raise ValueError("it is cut short inside a record")
             else:
                 _record(stream, length)
             records, seen_bytes = records + 1, seen_bytes + length + _FRAME_BYTES
-        return Facts(records, compression=compression)
+        return ShardFacts(records, compression=compression)
 
     def samples(self) -> Iterator[Sample]:
         file = self.open_file()
@@ -92,7 +94,7 @@ def _masked_checksum(content: bytes) -> int:
 
 
 def _fields(record: bytes) -> list[tuple[str, object]]:
-    """An Example's features. Anything else, a SequenceExample included, is kept whole."""
+    """Returns an Example's features. Any other record, even a SequenceExample, is kept whole."""
     from google.protobuf.message import DecodeError
     from google.protobuf.unknown_fields import UnknownFieldSet
     from tfrecord.example_pb2 import Example
@@ -116,6 +118,3 @@ def _value(feature: Any) -> object:
         case "int64_list":
             return np.array(feature.int64_list.value, np.int64)
     return None
-
-
-FORMAT = TfRecordShard

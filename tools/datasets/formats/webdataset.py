@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import BinaryIO
 
-from stoker.tools.datasets.formats import ID_FIELD, Facts, Sample, Shard, make_sample
+from stoker.tools.datasets.formats import ID_FIELD, Sample, Shard, ShardFacts, make_sample
 from stoker.tools.datasets.metering import codec_of, decompressed, stream_compression
 from stoker.tools.datasets.pairing import Unpaired, role, sample_key, serial
 
@@ -26,7 +26,7 @@ class TarShard(Shard):
     def recognises(head: bytes) -> bool:
         return head[257:262] == b"ustar"
 
-    def facts(self, budget_bytes: int) -> Facts:
+    def facts(self, budget_bytes: int) -> ShardFacts:
         file, size_bytes = self.open_file(), self.store.size_bytes(self.name)
         codec = codec_of(file, self.recognises)
         compression = stream_compression(file, codec) if codec else None
@@ -40,7 +40,7 @@ class TarShard(Shard):
             stem = _split(member.name)[0]
             far = number >= _MAX_MEMBERS or member.offset > reach_bytes
             if stem != last_stem and far and samples:
-                return Facts(
+                return ShardFacts(
                     samples * size_bytes * ratio / member.offset,
                     exact=False,
                     compression=compression,
@@ -48,10 +48,10 @@ class TarShard(Shard):
             samples, last_stem = samples + (stem != last_stem), stem
             stems.add(stem)
             if len(stems) < samples:
-                return Facts(None, compression=compression, gaps=[_SCATTERED])
+                return ShardFacts(None, compression=compression, gaps=[_SCATTERED])
             if codec and member.size > 16 * budget_bytes:
-                return Facts(None, compression=compression)
-        return Facts(samples, compression=compression)
+                return ShardFacts(None, compression=compression)
+        return ShardFacts(samples, compression=compression)
 
     def samples(self) -> Iterator[Sample]:
         archive = self._archive(self.open_file())
@@ -89,7 +89,7 @@ class TarShard(Shard):
 
 
 class _StrictHeader(tarfile.TarInfo):
-    """tarfile takes a damaged header for the archive's end, and so drops the rest in silence."""
+    """A header that raises if damaged, where tarfile would take it for the archive's end."""
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> "_StrictHeader":
@@ -109,10 +109,7 @@ def _check_ending(file: BinaryIO, size_bytes: int) -> None:
 
 
 def _split(name: str) -> tuple[str, str]:
-    """WebDataset splits a name at the first dot of its last part."""
+    """Splits a member's name into stem and field at the first dot, as WebDataset does."""
     folder, slash, base = name.rpartition("/")
     stem, _, field = base.partition(".")
     return folder + slash + stem, field
-
-
-FORMAT = TarShard

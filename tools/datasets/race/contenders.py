@@ -58,7 +58,7 @@ class Unfit(Exception):
 
 
 class Decoder(ABC):
-    """A subclass imports its library when it is made, and sets `version`."""
+    """One library's way to decode. A subclass imports it when made, and sets `version`."""
 
     version: str
 
@@ -96,7 +96,7 @@ class Pillow(Decoder):
         return np.asarray(image.resize((self.size, self.size), Image.Resampling.BILINEAR, box))
 
     def shrink(self, image: Image.Image) -> float:
-        """The scale at which the image will be decoded."""
+        """Prepares the image for decoding, and returns the scale at which it will be decoded."""
         return 1
 
 
@@ -273,7 +273,7 @@ class Round(NamedTuple):
 class ContenderProcess(Child):
     def __init__(self, name: str, say: Say) -> None:
         super().__init__(f"{__name__}:serve", variables=_ONE_THREAD, nested=True)
-        self.name, self._say = name, say
+        self.name, self.say = name, say
 
     def load(self, pictures: Sequence[Picture], size: int, threads: int) -> str:
         """Makes the decoder, and returns its library's version."""
@@ -281,8 +281,7 @@ class ContenderProcess(Child):
         return str(self._ask(doing, LOADING_LIMIT_S, self.name, pictures, size, threads))
 
     def pixels(self, index: int, name: str) -> Pixels:
-        pixels: Pixels = self._ask(f"decoding {name}", ANSWER_LIMIT_S, "pixels", index)
-        return pixels
+        return cast(Pixels, self._ask(f"decoding {name}", ANSWER_LIMIT_S, "pixels", index))
 
     def round(self, indices: list[int], least_s: float, title: str) -> Round:
         return Round(*self._ask(f"running {title}", ANSWER_LIMIT_S, "round", indices, least_s))
@@ -294,7 +293,7 @@ class ContenderProcess(Child):
             try:
                 problem, answer = self.receive(_POLL_S, threading.Event())
             except Silent:
-                self._say(f"Waiting for {self.name}")
+                self.say(f"Waiting for {self.name}")
                 if time.monotonic() > deadline_s:
                     raise Lost(f"it hung for {limit_s:g} s while {doing}") from None
             except Died as death:

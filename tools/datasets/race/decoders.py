@@ -35,7 +35,7 @@ from stoker.tools.datasets.race.contenders import (
     Round,
 )
 from stoker.tools.datasets.recognition import Selection
-from stoker.tools.datasets.store import Damaged, Say, Store, reading
+from stoker.tools.datasets.store import Damaged, Store, reading
 from stoker.tools.datasets.supervision import RaceRequest
 from stoker.tools.errors import StokerError
 from stoker.tools.evidence.dataset import DatasetEvidence
@@ -75,19 +75,18 @@ class _Entry:
         self.process.close()
 
 
-def race(
-    store: Store, selection: Selection, evidence: DatasetEvidence, request: RaceRequest, say: Say
-) -> DatasetEvidence:
-    pictures, left_out = draw(store, selection, request.image_size, say)
+def race(selection: Selection, evidence: DatasetEvidence, request: RaceRequest) -> DatasetEvidence:
+    store = selection.store
+    pictures, left_out = draw_pictures(selection, request.image_size)
     if not pictures:
         raise _no_images(store, left_out)
     with ExitStack() as closing:
         entries, indices = [], list(range(len(pictures)))
         reference = None
         for name in contenders.NAMES:
-            entries.append(entry := _Entry(ContenderProcess(name, say)))
+            entries.append(entry := _Entry(ContenderProcess(name, store.say)))
             closing.callback(entry.process.close)
-            _check(entry, pictures, indices, request, say)
+            _check_pixels(entry, pictures, indices, request)
             if reference is None and not entry.reason:
                 # What it refuses is damaged, and no other decoder need see that.
                 reference, indices = entry, list(entry.blocks)
@@ -95,11 +94,11 @@ def race(
             raise StokerError(f"No decoder could run. For one, {entries[0].reason}.")
         odd = {n: f"it does not decode ({why})" for n, why in reference.refusals.items()}
         for entry in entries if indices else ():
-            odd = {**_compare(entry, reference, pictures), **odd}
+            odd = {**_odd_images(entry, reference, pictures), **odd}
         left_out += [LeftOut(image=pictures[n].name, reason=why) for n, why in odd.items()]
         if not (indices := [n for n in indices if n not in odd]):
             raise _no_images(store, left_out)
-        _run(entries, indices, request.workers, say)
+        _run_rounds(entries, indices, request.workers)
     result = DecoderRaceEvidence(
         images=len(indices),
         codecs=dict(Counter(pictures[n].codec for n in indices).most_common()),
@@ -129,15 +128,15 @@ def _no_images(store: Store, left_out: list[LeftOut]) -> StokerError:
     )
 
 
-def _check(
-    entry: _Entry, pictures: list[Picture], indices: list[int], request: RaceRequest, say: Say
+def _check_pixels(
+    entry: _Entry, pictures: list[Picture], indices: list[int], request: RaceRequest
 ) -> None:
     process = entry.process
     try:
-        say(f"Loading {process.name}")
+        process.say(f"Loading {process.name}")
         entry.version = process.load(pictures, request.image_size, request.workers)
         for index in indices:
-            say(f"Checking the pixels of {process.name}")
+            process.say(f"Checking the pixels of {process.name}")
             try:
                 pixels = process.pixels(index, pictures[index].name)
             except Refused as error:
@@ -151,7 +150,7 @@ def _check(
         entry.retire(error)
 
 
-def _compare(entry: _Entry, reference: _Entry, pictures: list[Picture]) -> dict[int, str]:
+def _odd_images(entry: _Entry, reference: _Entry, pictures: list[Picture]) -> dict[int, str]:
     """Returns the odd images, which would make the race unfair to someone."""
     name, count = entry.process.name, len(reference.blocks)
     if entry.reason or entry is reference:
@@ -173,8 +172,8 @@ def _compare(entry: _Entry, reference: _Entry, pictures: list[Picture]) -> dict[
     return odd
 
 
-def _run(entries: list[_Entry], indices: list[int], threads: int, say: Say) -> None:
-    """Contenders take turns, each round starting with another. Round 0 only warms them up."""
+def _run_rounds(entries: list[_Entry], indices: list[int], threads: int) -> None:
+    """Times the contenders in turn, each round starting with another. Round 0 is a warm-up."""
     # With few images, some threads would have nothing to do for much of a pass.
     indices = indices * (1 if threads == 1 else math.ceil(4 * threads / len(indices)))
     for number in range(ROUNDS + 1):
@@ -182,7 +181,7 @@ def _run(entries: list[_Entry], indices: list[int], threads: int, say: Say) -> N
         first = number % max(len(running), 1)
         for entry in running[first:] + running[:first]:
             title = f"round {number} of {ROUNDS}" if number else "the warm-up"
-            say(f"Racing {entry.process.name}: {title}")
+            entry.process.say(f"Racing {entry.process.name}: {title}")
             try:
                 entry.rounds.append(entry.process.round(indices, ROUND_S if number else 0, title))
             except Refused as error:
@@ -211,19 +210,17 @@ def _result(entry: _Entry, indices: list[int]) -> Contender:
     )
 
 
-def draw(
-    store: Store, selection: Selection, size: int, say: Say
-) -> tuple[list[Picture], list[LeftOut]]:
-    """Loose files at random; of shards, the start of several."""
+def draw_pictures(selection: Selection, size: int) -> tuple[list[Picture], list[LeftOut]]:
+    """Returns random loose images or the first of several shards, and the files left out."""
     pictures: list[Picture] = []
     left_out: list[LeftOut] = []
-    shard_type, deadline_s = selection.shard_type, time.monotonic() + _DRAWING_LIMIT_S
-    found = _loose(store, selection, left_out)
-    if shard_type:
-        found = _packed(store, shard_type, selection.names, left_out, say)
+    store, deadline_s = selection.store, time.monotonic() + _DRAWING_LIMIT_S
+    found = _loose_images(selection, left_out)
+    if selection.shard_type:
+        found = _packed_images(store, selection.shard_type, selection.names, left_out)
     with suppress(CapReached):
         for name, content in islice(found, 4 * MAX_IMAGES):
-            say("Reading a sample of the images")
+            store.say("Reading a sample of the images")
             try:
                 pictures.append(_picture(name, content))
             except Exception as error:  # each of Pillow's readers has errors of its own
@@ -251,10 +248,8 @@ def _picture(name: str, content: bytes) -> Picture:
     return Picture(name, content, image_codec(image), image.width, image.height)
 
 
-def _loose(
-    store: Store, selection: Selection, left_out: list[LeftOut]
-) -> Iterator[tuple[str, bytes]]:
-    names = selection.names
+def _loose_images(selection: Selection, left_out: list[LeftOut]) -> Iterator[tuple[str, bytes]]:
+    store, names = selection.store, selection.names
     if selection.kind != "images":  # they may lie beside larger files, such as depth maps
         suffixes = tuple(suffix for suffix, kind in SUFFIX_KINDS.items() if kind == "images")
         names = sorted(name for name in store.names if name.lower().endswith(suffixes))
@@ -268,10 +263,10 @@ def _loose(
             yield name, content
 
 
-def _packed(
-    store: Store, shard_type: type[Shard], names: list[str], left_out: list[LeftOut], say: Say
+def _packed_images(
+    store: Store, shard_type: type[Shard], names: list[str], left_out: list[LeftOut]
 ) -> Iterator[tuple[str, bytes]]:
-    """A sample's largest image is taken for its input, and any others for masks."""
+    """Yields each sample's largest image, which is taken for its input and not a mask."""
     share = MAX_IMAGES // min(len(names), _MAX_SHARDS) + 1
     has_images = False
     for number, name in enumerate(random.Random(0).sample(names, min(len(names), MAX_IMAGES))):
@@ -280,7 +275,7 @@ def _packed(
         try:
             with reading(store, name), shard_type(store, name, _SHARD_LIMIT_BYTES) as shard:
                 for sample in islice(shard.samples(), share):
-                    say("Reading a sample of the images")
+                    store.say("Reading a sample of the images")
                     images = [each for each in sample.values() if _starts_like_an_image(each)]
                     if images:
                         has_images = True

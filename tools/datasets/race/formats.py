@@ -11,12 +11,19 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from types import ModuleType
 
 from msgspec.structs import replace
 
-from stoker.tools.datasets.conversion import MANIFEST, Parts, plan, read_samples, write_shards
+from stoker.tools.datasets.conversion import (
+    MANIFEST,
+    Parts,
+    file_groups,
+    read_samples,
+    write_shards,
+)
 from stoker.tools.datasets.formats import ID_FIELD, Sample, Shard, sample_bytes
 from stoker.tools.datasets.pairing import LOOSE_FORMAT
 from stoker.tools.datasets.race.passes import FormatTimings, PassRunner, fingerprint
@@ -77,22 +84,22 @@ class DrawnSample:
         return reader
 
 
-def draw(store: Store, selection: Selection, workers: int, say: Say) -> DrawnSample:
+def draw_sample(selection: Selection, workers: int) -> DrawnSample:
     """Draws loose files at random, or the start of at least one shard for each worker."""
-    most, most_bytes = MAX_SAMPLES, MAX_SAMPLE_BYTES
+    store, most, most_bytes = selection.store, MAX_SAMPLES, MAX_SAMPLE_BYTES
     if store.in_bucket:
         most, most_bytes = MAX_BUCKET_SAMPLES, MAX_BUCKET_SAMPLE_BYTES
-    groups = plan(store, selection, say)[: _MAX_SHARDS if selection.shard_type else most]
+    groups = file_groups(selection)[: _MAX_SHARDS if selection.shard_type else most]
     turns = [[group] for group in groups]
     if not selection.shard_type:
-        turns = [list(_fitting(store, groups, most_bytes, say))]
+        turns = [list(_fitting(store, groups, most_bytes))]
     shares = min(workers, len(turns))
     drawn, taken_bytes = DrawnSample(store, selection.shard_type), 0
     for number, turn in enumerate(turns):
         share = min((number + 1) / shares, 1)
         deadline_s = time.monotonic() + _SAMPLING_LIMIT_S / shares
-        for files, sample in read_samples(store, selection, turn):
-            say("Reading a sample of the data")
+        for files, sample in read_samples(selection, turn):
+            store.say("Reading a sample of the data")
             drawn.samples.append(sample)
             drawn.files.append(files)
             drawn.fields.append((sample[ID_FIELD], [*zip(list(sample)[1:], files, strict=False)]))
@@ -112,9 +119,9 @@ def draw(store: Store, selection: Selection, workers: int, say: Say) -> DrawnSam
     return drawn
 
 
-def _fitting(store: Store, groups: list[Parts], left_bytes: int, say: Say) -> Iterator[Parts]:
+def _fitting(store: Store, groups: list[Parts], left_bytes: int) -> Iterator[Parts]:
     for group in groups:
-        say("Choosing a sample of the data")
+        store.say("Choosing a sample of the data")
         with reading(store, group[0]):
             size_bytes = sum(map(store.size_bytes, group))
         if (left_bytes := left_bytes - size_bytes) < 0:
@@ -146,20 +153,18 @@ class _Indexed(IndexedReader):
             yield lambda index: shards[files[index][0]].sample_at(index - firsts[files[index][0]])
 
 
-def race(
-    store: Store, selection: Selection, evidence: DatasetEvidence, request: RaceRequest, say: Say
-) -> DatasetEvidence:
+def race(selection: Selection, evidence: DatasetEvidence, request: RaceRequest) -> DatasetEvidence:
     if evidence.layout.damage and selection.shard_type:
         raise StokerError("No race was run, as the data set has damaged files.")
-    left_out = []
+    store, left_out = selection.store, []
     with _scratch(Path(request.scratch)) as scratch:
-        drawn = draw(store, selection, request.workers, say)
+        drawn = draw_sample(selection, request.workers)
         stored = [fingerprint(sample) for sample in drawn.samples]
         drawn_bytes = sum(map(sample_bytes, drawn.samples))
         _check_room(scratch, drawn.samples, len(recipe_formats()))
         entrants = [_original_entrant(drawn, evidence.layout, scratch, request.workers)]
         for format in recipe_formats():
-            say(f"Writing the sample as {format}")
+            store.say(f"Writing the sample as {format}")
             try:
                 entrants.append(_converted_entrant(format, drawn.samples, scratch, request.workers))
             except Exception as error:  # each library has errors of its own
@@ -170,7 +175,7 @@ def race(
             raise StokerError(f"No format could be written. {left_out[0]}")
         drawn.samples.clear()
         fits = _fits_in_memory(evidence.layout, drawn_bytes / len(stored))
-        _run(entrants, len(stored), request.workers, fits, say)
+        _run_rounds(entrants, len(stored), request.workers, fits, store.say)
         same_storage = not store.in_bucket and entrants[0].mount == entrants[1].mount
     result = RaceEvidence(
         samples=len(stored),
@@ -186,7 +191,7 @@ def race(
 
 
 def _fits_in_memory(layout: Layout, sample_bytes: float) -> bool:
-    """Whether this machine's page cache can keep the data from one epoch to the next."""
+    """Returns whether this machine's page cache can keep the data from one epoch to the next."""
     if layout.in_bucket or layout.total_bytes is None:
         return False
     # The total of loose files leaves out their labels.
@@ -194,11 +199,11 @@ def _fits_in_memory(layout: Layout, sample_bytes: float) -> bool:
     return max(layout.total_bytes, loose_bytes) < available_memory_bytes(os.getpid())
 
 
-def _recipe(format: str) -> tuple[ModuleType, ModuleType]:
+def _recipe(format: str) -> tuple[ModuleType, type[ShardedReader]]:
     package = f"{__package__}.recipes"
     try:
         converter = importlib.import_module(f"{package}.convert_{format}")
-        return converter, importlib.import_module(f"{package}.read_{format}")
+        return converter, importlib.import_module(f"{package}.read_{format}").Reader
     except ModuleNotFoundError as error:
         require("It", (error.name or format).partition(".")[0])
         raise
@@ -252,11 +257,10 @@ def _original_entrant(
     paths = [store.path(name) for name in sorted(names)]
     mount = None if store.in_bucket else _mount(paths[0])
     try:
-        return FormatTimings(
-            ORIGINAL, drawn.reader(scratch), paths, mount, stored_bytes, cold_bytes
-        )
+        reader = drawn.reader(scratch)
     except OSError as error:
         raise _unwritable(scratch, error.strerror) from error
+    return FormatTimings(ORIGINAL, reader, paths, mount, stored_bytes, cold_bytes)
 
 
 def _converted_entrant(
@@ -264,22 +268,17 @@ def _converted_entrant(
 ) -> FormatTimings:
     converter, reader = _recipe(format)
     count = min(workers * _SHARDS_FOR_EACH_WORKER, len(samples)) if converter.SHARDED else 1
-    shards = [
-        samples[len(samples) * number // count : len(samples) * (number + 1) // count]
-        for number in range(count)
-    ]
+    edges = [len(samples) * number // count for number in range(count + 1)]
+    shards = [samples[start:stop] for start, stop in pairwise(edges)]
     (folder := scratch / format).mkdir()
     write_shards(shards, folder, converter.write, converter.SUFFIX)
-    paths = list(folder.glob(f"*{converter.SUFFIX}"))
-    stored_bytes = sum(path.stat().st_size for path in paths)
+    paths = list(map(str, folder.glob(f"*{converter.SUFFIX}")))
+    stored_bytes = sum(map(os.path.getsize, paths))
     cold_bytes = min(stored_bytes, sum(map(sample_bytes, samples)))
-    names = list(map(str, paths))
-    return FormatTimings(
-        format, reader.Reader(folder), names, _mount(folder), stored_bytes, cold_bytes
-    )
+    return FormatTimings(format, reader(folder), paths, _mount(folder), stored_bytes, cold_bytes)
 
 
-def _run(
+def _run_rounds(
     entrants: list[FormatTimings], samples: int, workers: int, fits_in_memory: bool, say: Say
 ) -> None:
     """Runs the rounds. Entrants take turns, so that other load falls on all alike."""

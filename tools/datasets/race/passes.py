@@ -107,7 +107,7 @@ class _Metered(IterableDataset[Fingerprint]):
 
 
 def shuffle_quality(passes: list[Pass], stored: list[Fingerprint]) -> float | None:
-    """The mean distance in storage between a batch's neighbours, over that of a random order."""
+    """Returns how far apart a batch's neighbours are stored, as a share of a random order's."""
     places = {each: place for place, each in enumerate(stored)}
     distances = [
         abs(places[one] - places[other])

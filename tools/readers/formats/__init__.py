@@ -69,11 +69,8 @@ def timed_steps(
     readings: Readings,
     gaps: Sequence[str] = (),
 ) -> JobEvidence:
-    return JobEvidence(
-        recording=Recording(trainers=[trainer_of(times.source, steps, total_s, phases_s)]),
-        readings=replace(readings, step_times=times),
-        gaps=list(gaps),
-    )
+    recording = Recording(trainers=[trainer_of(times.source, steps, total_s, phases_s)])
+    return replace(evidence_of(replace(readings, step_times=times), gaps), recording=recording)
 
 
 def trainer_of(
@@ -83,7 +80,7 @@ def trainer_of(
     phases_s: Mapping[str, float],
     rank: int | None = None,
 ) -> TrainerRecord:
-    """The phases are the probe's, and "saving". What they leave of the total is "between"."""
+    """Returns a record like the probe's. What the phases leave of the total is "between"."""
     seconds = {phase: spent_s for phase, spent_s in phases_s.items() if spent_s > 0}
     seconds["between"] = max(total_s - sum(seconds.values()), 0)
     ledger = Ledger(

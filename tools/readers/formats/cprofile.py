@@ -59,7 +59,7 @@ class _Section:
 
     @property
     def runs(self) -> int | None:
-        """Of a Lightning action. The profiler's own `stop` is listed, unless it was paused."""
+        """How often a Lightning action ran, by the profiler's `stop`. None if it was paused."""
         stops = (f for f in self.functions.values() if f.frame.function == "stop")
         return next((f.calls for f in stops if _PROFILER.search(f.frame.file)), None)
 
@@ -113,7 +113,7 @@ def _lightning(source: str, sections: list[_Section]) -> JobEvidence:
 
 
 def is_pstats(head: bytes) -> bool:
-    """A dictionary whose first key is a tuple of three."""
+    """Returns whether a file starts as pstats does: a dictionary keyed by tuples of three."""
     return len(head) > 3 and head[0] & 0x7F == ord("{") and head[1:3] in (b")\x03", b"\xa9\x03")
 
 
@@ -132,7 +132,7 @@ def read_pstats(content: bytes, name: str) -> JobEvidence:
 
 
 class _Unmarshaller:
-    """Gives a dictionary as a list of pairs, so that nothing from the file is hashed."""
+    """Decodes marshal's format. A dictionary becomes a list of pairs, so nothing is hashed."""
 
     def __init__(self, content: bytes) -> None:
         self._content = content
@@ -210,7 +210,10 @@ def calls_evidence(
 
 
 def _phase_seconds(functions: Sequence[Function]) -> dict[str, float]:
-    """Without folders, a user's own dataloader.py reads as torch's, whose `__next__` it wraps."""
+    """Sums each phase's seconds, counting only the longest function of each name.
+
+    Without folders, a user's own dataloader.py reads as torch's, whose `__next__` it wraps.
+    """
     longest_s: dict[tuple[str, str], float] = {}
     for function in functions:
         if phase := frames.phase_of(function.frame):
@@ -223,7 +226,7 @@ def _phase_seconds(functions: Sequence[Function]) -> dict[str, float]:
 
 
 def count_batches(functions: Sequence[Function]) -> int:
-    """With the call that ends each epoch."""
+    """Counts the calls for a batch, including the one that ends each epoch."""
     nexts = [f for f in functions if frames.is_next_batch(f.frame)]
     return max((f.calls for f in nexts if f.frame.function == "__next__"), default=0)
 

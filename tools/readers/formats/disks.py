@@ -50,7 +50,7 @@ class _Direction(Struct):
         return self.bw * 1024 if self.bw_bytes is None else self.bw_bytes
 
 
-class _Job(Struct):
+class _FioJob(Struct):
     jobname: str
     read: _Direction
     write: _Direction
@@ -59,11 +59,11 @@ class _Job(Struct):
     options: _Options = field(name="job options", default={})
 
 
-class _Output(Struct):
+class _FioOutput(Struct):
     version: str = field(name="fio version")
     options: _Options = field(name="global options", default={})
-    jobs: list[_Job] = []
-    client_stats: list[_Job] = []
+    jobs: list[_FioJob] = []
+    client_stats: list[_FioJob] = []
 
 
 @reads("fio", strength=26)
@@ -76,7 +76,7 @@ def read_fio(document: Document) -> JobEvidence | None:
     tests: dict[tuple[object, ...], DiskTest] = {}
     for value in document.json_objects("fio's JSON"):
         try:
-            output = msgspec.convert(value, _Output, strict=False)
+            output = msgspec.convert(value, _FioOutput, strict=False)
         except msgspec.ValidationError as error:
             raise document.fault(f"is not fio's JSON as fio writes it ({error})") from error
         clones = defaultdict(list)
@@ -84,7 +84,7 @@ def read_fio(document: Document) -> JobEvidence | None:
             clones[job.groupid, job.jobname].append(job)
         # With --status-interval each output supersedes the one before.
         for key, jobs in clones.items():
-            test = _test(document.name, output, jobs)
+            test = _fio_test(document.name, output, jobs)
             tests[*key, test.mode, test.block_bytes, test.concurrency] = test
     if not tests:
         raise document.fault("names fio's version, but holds no job's result")
@@ -98,7 +98,7 @@ def read_fio(document: Document) -> JobEvidence | None:
     return evidence_of(Readings(disk_tests=kept), gaps)
 
 
-def _test(source: str, output: _Output, jobs: Sequence[_Job]) -> DiskTest:
+def _fio_test(source: str, output: _FioOutput, jobs: Sequence[_FioJob]) -> DiskTest:
     options = {name: str(value) for name, value in (output.options | jobs[0].options).items()}
     # These engines have one request in flight, whatever depth is asked for.
     blocks = re.fullmatch(r"p?v?sync2?|mmap", options.get("ioengine", "psync"))
@@ -124,14 +124,14 @@ def _test(source: str, output: _Output, jobs: Sequence[_Job]) -> DiskTest:
 
 
 def _size_bytes(text: str) -> int | None:
-    """fio has it backwards by default: k and kB are 1024, and KiB is 1000."""
+    """Parses a size as fio does by default: k and kB are 1024, and KiB is 1000."""
     size = re.match(r"(\d{1,10})([kmg]?)(i?)", text.lower())
     if size is None:
         return None
     return int(int(size[1]) * (1000 if size[3] else 1024) ** " kmg".index(size[2] or " "))
 
 
-def _latency_ms(jobs: Sequence[_Job], percentile: str) -> float | None:
+def _latency_ms(jobs: Sequence[_FioJob], percentile: str) -> float | None:
     values_ms = [
         value / per_ms
         for job in jobs
@@ -148,7 +148,7 @@ def read_iostat(document: Document) -> JobEvidence | None:
     """Reads iostat's reports by their headings, which differ with sysstat's version."""
     if "Device" not in document.text and '"disk_device"' not in document.text:
         return None
-    tables = _Tables()
+    tables = _IostatTables()
     for words in _json_as_tables(document.text) or map(str.split, document.lines):
         tables.add(words)
     if not tables.reports:
@@ -181,7 +181,7 @@ def read_iostat(document: Document) -> JobEvidence | None:
 
 
 def _json_as_tables(text: str) -> list[list[str]]:
-    """Return the rows that `-o JSON` stands for. An iostat that is killed never closes its JSON."""
+    """Returns the rows that `-o JSON` stands for. A killed iostat never closes its JSON."""
     rows: list[list[str]] = []
     opens_report = False
     for found in _JSON_PART.finditer(text if '"disk_device"' in text else ""):
@@ -196,7 +196,7 @@ def _json_as_tables(text: str) -> list[list[str]]:
     return rows
 
 
-class _Tables:
+class _IostatTables:
     def __init__(self) -> None:
         self.reports = self.damaged = 0
         self.devices: dict[str, dict[int, Figures]] = defaultdict(lambda: defaultdict(dict))
@@ -243,7 +243,7 @@ class _Tables:
 
 
 def _with_idle_reports(reports: dict[int, Figures], count: int) -> dict[int, Figures]:
-    """With -z, a report leaves out idle disks. The last one may only be cut off."""
+    """Fills in the reports that -z leaves out for an idle disk. The last may only be cut off."""
     idle = dict.fromkeys(next(iter(reports.values())), 0.0)
     return dict.fromkeys(range(1, count), idle) | reports
 

@@ -5,14 +5,15 @@ import re
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
-from stoker.tools.evidence.gpu import GpuEvidence, GpuRecord, GpuSample
-from stoker.tools.evidence.job import JobEvidence, Recording
+import msgspec
+
+from stoker.tools.evidence.gpu import GpuEvidence, GpuRecord
+from stoker.tools.evidence.job import JobEvidence
 from stoker.tools.evidence.readings import GpuLog, Readings
 from stoker.tools.readers.content import NUMBER, Document, number
-from stoker.tools.readers.formats import reads
+from stoker.tools.readers.formats import evidence_of, reads
 from stoker.tools.readers.logs.fields import GPU_UTILIZATION
 from stoker.tools.readers.logs.table import Table
 
@@ -29,6 +30,14 @@ _TABLE_FIGURES = re.compile(
     r"\s*\|(?:\s*(?P<used>\d+)\s?MiB\s*/\s*(?P<total>\d+)\s?MiB)?[^|]*"
     r"\|\s*(?:(?P<busy>\d+)\s?%|N/A|ERR!)"
 )
+_TABLE_COLUMNS = {
+    "busy": ("utilization_share", 0.01),
+    "used": ("memory_used_bytes", MIB),
+    "total": ("memory_total_bytes", MIB),
+    "power": ("power_w", 1),
+    "cap": ("power_limit_w", 1),
+    "heat": ("temperature_c", 1),
+}
 _DRIVER = re.compile(r"Driver Version: *([\d.]{1,20})")
 
 _DMON_COLUMNS = {
@@ -103,17 +112,8 @@ def gpu_evidence(
         utilization_share=round(statistics.fmean(shares), 6) if shares else None,
         driver=driver,
     )
-    return JobEvidence(
-        recording=Recording(),
-        gpus=GpuEvidence(devices=[_record(each) for _, each in sorted(by_gpu.items())]),
-        readings=Readings(gpu_logs=[log]),
-        gaps=gaps,
-    )
-
-
-@lru_cache(4096)
-def scaled(value: float | None, factor: float) -> float | None:
-    return None if value is None else round(value * factor, 9)
+    gpus = GpuEvidence(devices=[_record(each) for _, each in sorted(by_gpu.items())])
+    return msgspec.structs.replace(evidence_of(Readings(gpu_logs=[log]), gaps), gpus=gpus)
 
 
 def kept_rows(count: int) -> Sequence[int]:
@@ -122,49 +122,30 @@ def kept_rows(count: int) -> Sequence[int]:
 
 
 def _record(rows: Sequence[Row]) -> GpuRecord:
-    last = rows[-1]
-    return GpuRecord(
-        index=last.gpu,
-        uuid=last.uuid,
-        name=last.name,
-        memory_total_bytes=_whole(last, "memory_total_bytes"),
-        power_limit_w=last.figures.get("power_limit_w"),
-        default_power_limit_w=last.figures.get("default_power_limit_w"),
-        max_sm_clock_mhz=_whole(last, "max_sm_clock_mhz"),
-        # A log has no time zone, or no times. Its rows are set a second apart and before 1970,
-        # so that they weigh alike and are never taken to fall within some job's steps.
-        samples=[_sample(row, unix_s) for unix_s, row in enumerate(rows, -len(rows))],
-    )
+    # A log has no time zone, or no times. Its rows are set a second apart and before 1970, so that
+    # they weigh alike and are never taken to fall within some job's steps.
+    samples = [_fields(row) | {"unix_s": unix_s} for unix_s, row in enumerate(rows, -len(rows))]
+    last = _fields(rows[-1])
+    return msgspec.convert(last | {"index": last["gpu"], "samples": samples}, GpuRecord)
 
 
-def _sample(row: Row, unix_s: float) -> GpuSample:
-    return GpuSample(
-        unix_s=unix_s,
-        utilization_share=row.figures.get("utilization_share"),
-        sm_activity_share=row.figures.get("sm_activity_share"),
-        memory_used_bytes=_whole(row, "memory_used_bytes"),
-        power_w=row.figures.get("power_w"),
-        temperature_c=_whole(row, "temperature_c"),
-        sm_clock_mhz=_whole(row, "sm_clock_mhz"),
-        pcie_rx_bytes_per_s=row.figures.get("pcie_rx_bytes_per_s"),
-        pcie_tx_bytes_per_s=row.figures.get("pcie_tx_bytes_per_s"),
-        throttle_reasons=row.throttle_reasons,
-    )
-
-
-def _whole(row: Row, figure: str) -> int | None:
-    value = row.figures.get(figure)
-    return None if value is None or value >= 2**63 else round(value)
+def _fields(row: Row) -> dict[str, object]:
+    """Returns a row under the names of GpuSample's and GpuRecord's fields."""
+    fields: dict[str, object] = row._asdict() | dict(row.figures)
+    for name, value in row.figures.items():
+        if value is not None and name.endswith(("_bytes", "_c", "_mhz")):
+            fields[name] = round(value) if value < 2**63 else None
+    return fields
 
 
 def figures_in(
     cells: Mapping[str, float | None], columns: Mapping[str, tuple[str, float]]
 ) -> dict[str, float | None]:
-    """`columns` gives the figure and the factor for each heading. A later one overrides."""
+    """Names and scales cells by each heading's figure and factor. A later heading overrides."""
     return {
-        figure: scaled(cells[heading], factor)
+        figure: round(value * factor, 9)
         for heading, (figure, factor) in columns.items()
-        if cells.get(heading) is not None
+        if (value := cells.get(heading)) is not None
     }
 
 
@@ -179,7 +160,8 @@ def read_nvidia_smi_table(document: Document) -> JobEvidence | None:
         if found := _TABLE_DEVICE.search(line):
             device, devices = found, devices + 1
         elif device and (figures := _TABLE_FIGURES.search(line)):
-            rows.append(_table_row(device, figures))
+            read = {name: number(word or "") for name, word in figures.groupdict().items()}
+            rows.append(Row(int(device[1]), figures_in(read, _TABLE_COLUMNS), device[2]))
             buses.add((device[1], device[3]))
             device = None
     gaps = document.skipped_rows(devices - len(rows))
@@ -190,22 +172,6 @@ def read_nvidia_smi_table(document: Document) -> JobEvidence | None:
         )
     driver = _DRIVER.search(document.text)
     return gpu_evidence(document, rows, gaps, driver[1] if driver else None)
-
-
-def _table_row(device: re.Match[str], figures: re.Match[str]) -> Row:
-    read = {name: number(word or "") for name, word in figures.groupdict().items()}
-    return Row(
-        gpu=int(device[1]),
-        name=device[2],
-        figures={
-            "utilization_share": scaled(read["busy"], 0.01),
-            "memory_used_bytes": scaled(read["used"], MIB),
-            "memory_total_bytes": scaled(read["total"], MIB),
-            "power_w": read["power"],
-            "power_limit_w": read["cap"],
-            "temperature_c": read["heat"],
-        },
-    )
 
 
 @reads("nvidia_smi_dmon", strength=22, is_series=True)

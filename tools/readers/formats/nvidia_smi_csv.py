@@ -95,7 +95,7 @@ def _heading(cell: str) -> str:
 
 
 def _cells(line: str) -> list[str]:
-    """nvidia-smi puts a space after each comma, which tells it from a decimal one."""
+    """Splits a row. nvidia-smi puts a space after each comma, which a decimal one lacks."""
     delimiter = "\t" if "\t" in line else ";" if ";" in line else "|" if "|" in line else ","
     if delimiter == "," and ", " in line and '"' not in line:
         has_other_commas = line.count(",") > line.count(", ")
@@ -104,7 +104,7 @@ def _cells(line: str) -> list[str]:
 
 
 def _refuse_fractions(document: Document, table: Sequence[dict[str, str]]) -> None:
-    """nvidia-smi prints whole percents, and a spreadsheet may save 95 % as 0.95."""
+    """Raises if utilization is given in fractions, as a spreadsheet may save 95 % as 0.95."""
     cells = dict.fromkeys(row.get("utilization.gpu", "") for row in table)
     values = list(filter(None, map(number, cells)))
     if values and min(values) < 1 and max(values) <= 1:
@@ -204,7 +204,7 @@ def _gpu_numbers(table: Sequence[dict[str, str]]) -> list[int]:
 
 
 def _rows_a_round(timestamps: Sequence[str]) -> int:
-    """Without an index, several GPUs show as bursts of rows, all of one length."""
+    """Counts the GPUs of a log without an index, from its bursts of rows of one length."""
     clocks = [clock for text in timestamps if (clock := _TIMESTAMP.fullmatch(text))]
     times_s = [int(c[1]) * 3600 + int(c[2]) * 60 + (number(c[3]) or 0) for c in clocks]
     pauses_s = [(later - earlier) % 86400 for earlier, later in pairwise(times_s)]

@@ -89,7 +89,7 @@ def read_key_averages(document: Document) -> JobEvidence | None:
 
 
 def _last_table(document: Document) -> tuple[list[Cost], dict[str, float], bool]:
-    """A job that prints one for each cycle is past warm-up in the last."""
+    """Returns the last table's rows and totals, as it is past warm-up, and if it counts calls."""
     costs: list[Cost] = []
     totals_s: dict[str, float] = {}
     ends_with_calls = in_table = False
@@ -116,7 +116,7 @@ def _seconds(text: str) -> float | None:
 
 
 def _longest(actions: Sequence[Cost], name: re.Pattern[str]) -> Cost | None:
-    """Actions of one name nest, as the strategy's does around the module's."""
+    """Returns the longest action of a name. They nest, as a strategy's around a module's."""
     named = [action for action in actions if name.search(action.name)]
     return max(named, key=lambda action: action.total_s or 0, default=None)
 

@@ -201,7 +201,7 @@ def sampled_evidence(
 
 
 def _training_loop(thread: Counter[Stack]) -> Counter[Stack]:
-    """Its samples under the innermost function that all of training is under."""
+    """Returns a thread's samples under the innermost function that all of training is under."""
     steps = [stack for stack in thread if _phase(stack) and not _in_worker(stack)]
     if not {"wait", "backward"} & set(map(_phase, steps)):
         return Counter()
@@ -228,7 +228,7 @@ def _phase_depth(stack: Stack) -> int:
 
 
 def _phase(stack: Stack) -> str | None:
-    """A data set may call modules, and an optimizer's closure the whole model."""
+    """Returns a stack's phase by precedence, as a data set or an optimizer may call modules."""
     seen = set(map(frames.phase_of, stack))
     return next((p for p in ("wait", "saving", "backward", "forward", "update") if p in seen), None)
 
@@ -250,7 +250,7 @@ def _in_fetch(stack: Stack) -> bool:
 
 
 def _has_idle_samples(samples: Counter[Stack]) -> bool:
-    """Without --idle, a few samples still catch a thread on its way into a wait."""
+    """Returns whether enough samples are of waiting threads to show that --idle was given."""
     waiting = sum(
         count
         for stack, count in samples.items()

@@ -71,7 +71,7 @@ def read_script(document: Document) -> JobEvidence | None:
 
 
 def _candidates(text: str) -> Iterator[str]:
-    """The whole, then the code among other words. Its lines keep their numbers."""
+    """Yields the whole text, then the code among other words, with its line numbers kept."""
     yield textwrap.dedent(text)
     # A traceback quotes code, and a log may print its settings as assignments.
     if 'File "' not in text and (first := _FIRST_STATEMENT.search(text)):
@@ -135,7 +135,7 @@ def _callee(node: ast.AST) -> str:
 
 
 def _setting(call: ast.Call, name: str, position: int, default: object) -> object:
-    """Only torch's own DataLoader is known to have these positions and defaults."""
+    """Returns a constant argument. Positions and defaults are known only for torch's loader."""
     given = next((keyword.value for keyword in call.keywords if keyword.arg == name), None)
     if given is None:
         unpacks = any(keyword.arg is None for keyword in call.keywords) or any(
@@ -155,7 +155,7 @@ def _names(node: ast.AST) -> set[str]:
 
 
 def _resident_names(places: Sequence[_Place]) -> set[str]:
-    """TensorDataset, data sets and collate functions that use the GPU, and what is made of them."""
+    """Returns the names of data that is already in tensors or on the GPU, and of all made of it."""
     names = {"TensorDataset"}
     for node, _ in places:
         if isinstance(node, ast.ClassDef | ast.FunctionDef):
@@ -216,7 +216,7 @@ def _runs_each_step(place: _Place, step_loops: set[ast.For | ast.While]) -> bool
 
 
 def _skips_most_steps(statement: ast.stmt) -> bool:
-    """As `if step % 100: continue` does."""
+    """Returns whether a statement is like `if step % 100: continue`."""
     return (
         isinstance(statement, ast.If)
         and isinstance(statement.body[-1], ast.Continue)

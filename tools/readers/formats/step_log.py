@@ -35,8 +35,8 @@ def read_step_log(document: Document) -> JobEvidence | None:
         )
     ranks = _longest_wait_first(runs[-1])
     worst, role = ranks[0][1], table.roles[columns.step or ""]
-    gaps = [*_about_runs(columns, runs[:-1]), *_about_lines(table, columns, worst)]
-    doubt = columns.wait and _untimed(table, columns, worst)
+    gaps = [*_gaps_on_runs(columns, runs[:-1]), *_gaps_on_lines(table, columns, worst)]
+    doubt = columns.wait and _doubt_from_timestamps(table, columns, worst)
     if role is Role.WORK:
         columns = replace(columns, step=f"{columns.step}+{columns.wait}")
     if columns.wait is None:
@@ -66,8 +66,8 @@ def _longest_wait_first(run: Run) -> list[tuple[int | None, Totals]]:
     return sorted(ranks, key=lambda each: -each[1].wait_share)
 
 
-def _untimed(table: Table, columns: LogColumns, totals: Totals) -> str | None:
-    """Say if the timestamps show much more time than the lines do, as when workers restart."""
+def _doubt_from_timestamps(table: Table, columns: LogColumns, totals: Totals) -> str | None:
+    """Says if the timestamps show much more time than the lines do, as when workers restart."""
     recent = copy.copy(table)
     recent.rows = table.rows[-_CLOCKED_ROWS:]
     *_, run = runs_of(recent, replace(columns, step=CLOCK, wait=None))
@@ -81,7 +81,7 @@ def _untimed(table: Table, columns: LogColumns, totals: Totals) -> str | None:
     return f"by its timestamps a step takes {clock_ms:,.0f} ms, and not {totals.step_ms:,.0f} ms"
 
 
-def _about_runs(columns: LogColumns, earlier: Sequence[Run]) -> Iterator[str]:
+def _gaps_on_runs(columns: LogColumns, earlier: Sequence[Run]) -> Iterator[str]:
     figures = [
         f"{each.step_ms:,.0f} ms a step"
         + f" and a wait of {each.wait_share:.0%}" * bool(columns.wait)
@@ -94,7 +94,7 @@ def _about_runs(columns: LogColumns, earlier: Sequence[Run]) -> Iterator[str]:
         )
 
 
-def _about_lines(table: Table, columns: LogColumns, totals: Totals) -> Iterator[str]:
+def _gaps_on_lines(table: Table, columns: LogColumns, totals: Totals) -> Iterator[str]:
     source = columns.source
     lines = (line for _, line in lines_of(table, columns, of_evaluation=True))
     shares = [min(line.data_s / line.time_s, 1) for line in lines if line.time_s]

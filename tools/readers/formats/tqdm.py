@@ -72,14 +72,14 @@ def read_tqdm(document: Document) -> JobEvidence | None:
 
 
 def _counts_epochs(bar: list[_Pass], bars: list[list[_Pass]]) -> bool:
-    """Whether a bar counts up only once, and no further than another bar has passes."""
+    """Returns whether a bar counts up only once, and no further than another bar has passes."""
     counts = {each.count for each in bar}
     most_passes = max((len(other) for other in bars if other is not bar), default=0)
     return len(counts) == len(bar) and max(counts) <= most_passes + 1
 
 
 def _bars(lines: list[str]) -> tuple[list[list[_Pass]], int]:
-    """Return the passes of each bar of the last run that may be training's, and the run count."""
+    """Returns the passes of each bar of the last run that may be training's, and the run count."""
     bars: dict[str, list[_Pass]] = defaultdict(list)
     runs, last_epoch, last_number, last_pass = 1, 0, 0, None
     heading, starts_again = 0, False
@@ -119,7 +119,7 @@ def _bars(lines: list[str]) -> tuple[list[list[_Pass]], int]:
 
 @lru_cache(4096)
 def _places(line: str) -> list[slice] | None:
-    """Find a bar's count, total, elapsed time, rate, unit and epoch. A chore gets no count."""
+    """Finds a bar's count, total, elapsed time, rate, unit and epoch. A chore gets no count."""
     rate = _RATE.search(line)
     *_, count = None, *_COUNT.finditer(line, 0, rate.start() + 2 if rate else 0)
     if not rate or not count or not (elapsed := _ELAPSED.search(line, count.end() - 1)):

@@ -76,7 +76,7 @@ def read_traceback(document: Document) -> JobEvidence | None:
 
 
 def _errors(document: Document, has_known: bool) -> Iterator[tuple[int, LoggedError, bool]]:
-    """Yield each error with its line's number, and whether it came up through a whole script."""
+    """Yields each error with its line's number, and whether it came up through a whole script."""
     # Ranks print at once, so each has a stack of its own.
     stacks: dict[int | None, list[Frame]] = {}
     before = ""
@@ -105,20 +105,20 @@ def _errors(document: Document, has_known: bool) -> Iterator[tuple[int, LoggedEr
 
 
 def _starts_again(first_line: str, lines: list[str]) -> bool:
-    """Whether the log's first line comes again, with other figures."""
+    """Returns whether the log's first line comes again, with other figures."""
     is_banner = not re.search(r"(?i)traceback|error|rank|file|loss|^\W*$", first_line)
     return is_banner and _words(first_line) in map(_words, lines[:_BANNER_WITHIN_LINES])
 
 
 def _trains(lines: list[str]) -> bool:
-    """Whether a line of training repeats. A tracker's summary names each figure only once."""
+    """Returns whether a line of training repeats. A tracker's summary names each figure once."""
     found = islice(filter(None, map(_TRAINING.search, lines)), 20 * _TRAINING_LINES)
     starts = Counter(re.sub(r"[\W\d]", "", each.string[: each.end()]) for each in found)
     return max(starts.values(), default=0) >= _TRAINING_LINES
 
 
 def _distinct(errors: list[LoggedError]) -> list[LoggedError]:
-    """Each rank and worker repeats an error, with numbers of its own."""
+    """Returns each error once, as every rank and worker repeats it with numbers of its own."""
     first = {_words(error.text): error for error in reversed(errors)}
     return [error for error in errors if first[_words(error.text)] is error][:MAX_ERRORS]
 

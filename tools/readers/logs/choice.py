@@ -15,16 +15,16 @@ from stoker.tools.readers.logs.table import CLOCK, IS_EVALUATION, IS_TRAINING, R
 # Fewer rows than this may be a sentence about a log.
 LEAST_ROWS = 3
 _LONGEST_LIKELY_STEP_S = 100
-NEEDED = (
+LINE_HINT = (
     "A line needs a counter, the step's time and its wait for data, as in "
     "`step: 20 step_time: 0.52 data_time: 0.21`"
 )
 
 
 def choose_columns(document: Document, table: Table) -> LogColumns | None:
-    """Return the columns that time training. Raise where they are ambiguous or misleading."""
+    """Returns the columns that time training. Raise where they are ambiguous or misleading."""
     if table.rows and (missing := table.named.keys() - {name.lower() for name in table.roles}):
-        raise document.fault(f"has no column named `{min(missing)}`. {_its_times(table)}")
+        raise document.fault(f"has no column named `{min(missing)}`. {_time_names(table)}")
     rows = [row for row in table.rows if IS_EVALUATION not in row]
     waits = _candidates(table, rows, Role.WAIT_PERCENT, Role.WAIT)
     waiting = _having(rows, waits[0]) if waits else []
@@ -34,22 +34,27 @@ def choose_columns(document: Document, table: Table) -> LogColumns | None:
     steps = _candidates(table, waiting, Role.STEP, Role.RATE, Role.PLAIN_TIME, Role.WORK)
     # A rare time for data is a total, or that of start-up.
     is_common = steps and 4 * len(waiting) >= len(_having(rows, steps[0]))
-    paced = None if is_common and len(waiting) >= LEAST_ROWS else _pace(document, table, rows)
+    paced = (
+        None if is_common and len(waiting) >= LEAST_ROWS else _pace_column(document, table, rows)
+    )
     if len(waiting) >= LEAST_ROWS and not steps and paced in (None, CLOCK):
         raise document.fault(
-            f"logs a time for data, but none that is plainly the whole step's. {_its_times(table)}"
-            f". Name the step's with --step-column. {NEEDED}"
+            f"logs a time for data, but none that is plainly the whole step's. {_time_names(table)}"
+            f". Name the step's with --step-column. {LINE_HINT}"
         )
     if paced:
         step, wait = paced, None
     elif is_common:
-        step, wait = _only(document, rows, steps, "step"), _only(document, rows, waits, "wait")
+        step, wait = (
+            _unambiguous(document, rows, steps, "step"),
+            _unambiguous(document, rows, waits, "wait"),
+        )
     elif not waits and _candidates(table, table.rows[LEAST_ROWS - 1 :], Role.WAIT):
         raise document.fault("times only validation or test batches, and no training step")
     else:
         return None
     timed = _having(rows, step)
-    if wait and _counts_up(timed, step):
+    if wait and _is_running_total(timed, step):
         raise document.fault("logs a time that keeps growing, so it is a total and not a step's")
     if step != CLOCK:
         _mark_evaluation(timed)
@@ -58,41 +63,43 @@ def choose_columns(document: Document, table: Table) -> LogColumns | None:
         source=document.name,
         step=step,
         wait=wait,
-        counter=_counter(table, timed, step),
+        counter=_counter_column(table, timed, step),
         epoch=next(iter(_candidates(table, rows, Role.EPOCH)), None),
-        rank=_rank(table, timed),
+        rank=_rank_column(table, timed),
     )
 
 
-def _pace(document: Document, table: Table, rows: Sequence[Row]) -> str | None:
-    """Choose the column that gives the pace of a log without a wait, the most direct first."""
+def _pace_column(document: Document, table: Table, rows: Sequence[Row]) -> str | None:
+    """Chooses the column that gives the pace of a log without a wait, the most direct first."""
     needs_no_counter = table.named or _candidates(table, rows, Role.EPOCH)
     for role in (Role.STEP, Role.RATE, Role.CLOCK, Role.PLAIN_TIME, Role.EPOCH_TIME):
         names = _candidates(table, rows, role)
         timed = _having(rows, names[0]) if names else []
         timed = _having(timed, IS_TRAINING) if role is Role.CLOCK else timed
-        if len(timed) < LEAST_ROWS or (role is not Role.CLOCK and _counts_up(timed, names[0])):
+        if len(timed) < LEAST_ROWS or (
+            role is not Role.CLOCK and _is_running_total(timed, names[0])
+        ):
             continue
         _check_not_iterator(document, table, timed, names[0])
-        counter = _counter(table, timed, names[0])
+        counter = _counter_column(table, timed, names[0])
         if role is Role.CLOCK:
             if counter and timed[0][CLOCK] != timed[-1][CLOCK]:
                 return CLOCK
         elif role is Role.PLAIN_TIME and counter and statistics.median(_rises(timed, counter)) > 1:
             raise UnknownKind(
                 f"{document.name} logs `{names[0]}`, which may cover one step or all since the "
-                f"line before. If it is one step's, add --step-column '{names[0]}'. {NEEDED}."
+                f"line before. If it is one step's, add --step-column '{names[0]}'. {LINE_HINT}."
             )
         elif counter or role is Role.EPOCH_TIME or (role is Role.STEP and needs_no_counter):
-            return _only(document, rows, names, "step")
+            return _unambiguous(document, rows, names, "step")
     return None
 
 
 def _check_not_iterator(document: Document, table: Table, timed: Sequence[Row], name: str) -> None:
-    """Refuse an iter_time that is less than its train_time. In ESPnet it is the iterator's."""
+    """Refuses an iter_time that is less than its train_time. In ESPnet it is the iterator's."""
     whole = name.replace("iter_time", "train_time")
     both = [] if table.named or whole == name else _having(timed, whole)
-    if both and all(row[name] < row[whole] for row in both) and not _counts_up(both, whole):
+    if both and all(row[name] < row[whole] for row in both) and not _is_running_total(both, whole):
         raise document.fault(
             f"logs `{name}`, which is less than `{whole}`, and so may be the wait for data. If so, "
             f"and no batches are accumulated, add --step-column '{whole}' --wait-column '{name}'"
@@ -100,7 +107,7 @@ def _check_not_iterator(document: Document, table: Table, timed: Sequence[Row], 
 
 
 def _candidates(table: Table, rows: Sequence[Row], *roles: Role) -> list[str]:
-    """Return the user's choice, or else the common columns of the first role that has any."""
+    """Returns the user's choice, or else the common columns of the first role that has any."""
     if not set(roles).intersection(table.roles.values()):
         return []
     counts = Counter(chain.from_iterable(rows))
@@ -112,8 +119,8 @@ def _candidates(table: Table, rows: Sequence[Row], *roles: Role) -> list[str]:
     return next(filter(None, by_role), [])
 
 
-def _only(document: Document, rows: Sequence[Row], names: Sequence[str], what: str) -> str:
-    """Return the first of the names, unless another would give a different answer."""
+def _unambiguous(document: Document, rows: Sequence[Row], names: Sequence[str], what: str) -> str:
+    """Returns the first of the names, unless another would give a different answer."""
     means = [statistics.fmean(row[name] for row in rows if name in row) for name in names]
     if max(means) > 1.1 * min(means):
         raise document.fault(
@@ -123,8 +130,8 @@ def _only(document: Document, rows: Sequence[Row], names: Sequence[str], what: s
     return names[0]
 
 
-def _counter(table: Table, rows: Sequence[Row], step: str) -> str | None:
-    """Choose a column that counts up in whole numbers, and so is no batch's size or time."""
+def _counter_column(table: Table, rows: Sequence[Row], step: str) -> str | None:
+    """Chooses a column that counts up in whole numbers, and so is no batch's size or time."""
     # One without a name may count samples, which a clock's time cannot be divided by.
     names = [] if step == CLOCK else _candidates(table, rows, Role.POSITION)
     # A tracker's own "step" may count its rows, or epochs.
@@ -141,8 +148,8 @@ def _counter(table: Table, rows: Sequence[Row], step: str) -> str | None:
     return None
 
 
-def _rank(table: Table, rows: Sequence[Row]) -> str | None:
-    """Choose a label that most rows have. One that differs on each counts something else."""
+def _rank_column(table: Table, rows: Sequence[Row]) -> str | None:
+    """Chooses a label that most rows have. One that differs on each counts something else."""
     for name in _candidates(table, rows, Role.RANK):
         ranks = [row[name] for row in rows if name in row]
         if 2 * len(set(ranks)) <= len(rows) < 2 * len(ranks):
@@ -151,7 +158,7 @@ def _rank(table: Table, rows: Sequence[Row]) -> str | None:
 
 
 def _mark_evaluation(timed: Sequence[Row]) -> None:
-    """Mark the rows that have no loss or learning rate, where training's rows have one."""
+    """Marks the rows that have no loss or learning rate, where training's rows have one."""
     others = [row for row in timed if IS_TRAINING not in row]
     # Where few rows have one, it is only logged less often.
     if len(others) < 0.6 * len(timed):
@@ -159,8 +166,8 @@ def _mark_evaluation(timed: Sequence[Row]) -> None:
             row[IS_EVALUATION] = 1
 
 
-def _counts_up(rows: Sequence[Row], name: str) -> bool:
-    """Whether a time is a total. It may start again with each epoch."""
+def _is_running_total(rows: Sequence[Row], name: str) -> bool:
+    """Returns whether a time is a total. It may start again with each epoch."""
     times_s = [row[name] for row in rows]
     rises = sum(map(operator.lt, times_s, times_s[1:]))
     is_no_drift = max(times_s) > 2.5 * min(times_s) or min(times_s) > _LONGEST_LIKELY_STEP_S
@@ -175,7 +182,7 @@ def _having(rows: Sequence[Row], name: str) -> list[Row]:
     return [row for row in rows if name in row]
 
 
-def _its_times(table: Table) -> str:
+def _time_names(table: Table) -> str:
     names = [n for n, role in table.roles.items() if role in DURATIONS and RUNNING_MEAN not in n]
     return f"Its times are {_listed(names)}" if names else "No time in it has a known name"
 

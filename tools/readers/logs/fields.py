@@ -88,7 +88,7 @@ _EVALUATION_LOSS = re.compile(rf"""(?<![a-z]){EVALUATION}[ _/]loss["':= ]+\0""",
 
 @lru_cache(4096)
 def role_of(name: str) -> Role | None:
-    """Return what the name stands for. One unknown word, as in "optimizer step time", bars it."""
+    """Returns what the name stands for. One unknown word, as in "optimizer step time", bars it."""
     if GPU_UTILIZATION.search(name):
         return Role.GPU
     groups, own = _words(name)
@@ -109,12 +109,12 @@ def role_of(name: str) -> Role | None:
 
 
 def unit_of(name: str) -> str | None:
-    """Return the unit of time in a name such as data_time_ms."""
+    """Returns the unit of time in a name such as data_time_ms."""
     return next((word for word in _words(name)[1].split() if word in UNITS_S), None)
 
 
 def _words(name: str) -> tuple[str, str]:
-    """Split a name such as "run-1 - train/dataTime" into its groups' words and its own."""
+    """Splits a name such as "run-1 - train/dataTime" into its groups' words and its own."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name.rpartition(" - ")[2]).lower()
     *groups, own = re.split(r"[/.]", _PER.sub(" per ", name))
     own = " ".join(re.findall(r"[^\W_]+|%", own))
@@ -137,7 +137,7 @@ class Field(NamedTuple):
 
 
 def fields_of(shape: str, heading_unit: str | None) -> list[Field]:
-    """Return a line's named figures. `heading_unit` is set in a list of timers."""
+    """Returns a line's named figures. `heading_unit` is set in a list of timers."""
     pieces, is_bar = shape.split(MARK), bool(_BAR.search(shape))
     fields = [Field("rank", 0, Role.RANK)] if _RANK_LABEL.match(shape) else []
     for place, before in enumerate(pieces[:-1]):
@@ -156,7 +156,7 @@ def fields_of(shape: str, heading_unit: str | None) -> list[Field]:
 
 
 def is_evaluation(shape: str, fields: list[Field]) -> bool:
-    """Whether a label before the line's times marks it as validation, or else its loss does."""
+    """Returns whether a label before the line's times, or else its loss, marks validation."""
     first_time = min((field.place for field in fields if field.role in DURATIONS), default=None)
     if first_time is None and _EVALUATION_LOSS.search(shape):
         return True
@@ -173,7 +173,7 @@ def _name(before: str, is_first: bool) -> str:
 
 
 def _counter(name: str, before: str, after: str) -> tuple[str, Role] | None:
-    """Name the counters that have no name of their own, as in "Train: [1/90][20/500]"."""
+    """Names the counters that have no name of their own, as in "Train: [1/90][20/500]"."""
     opens = before.rstrip().endswith(("[", "|"))
     is_training = name.lower() in ("train", "training")
     if (is_training or (opens and not name)) and _BEFORE_POSITION.match(after):
@@ -213,7 +213,7 @@ def _measures(name: str, place: int, before: str, after: str, is_bar: bool) -> I
 
 
 def _resolved(field: Field, fields: list[Field]) -> Field:
-    """Settle two names by their neighbours. Among other figures "data" is often part of a loss."""
+    """Settles two names by their neighbours. Among other figures "data" is often part of a loss."""
     if field.name.lower() not in ("data", "dt"):
         return field
     steps = [each for each in fields if each.role in (Role.STEP, Role.PLAIN_TIME)]

@@ -57,7 +57,7 @@ def totals_of(lines: Sequence[Line]) -> Totals:
 
 
 def _epochs(lines: Sequence[Line]) -> list[list[Line]]:
-    """Split the lines where the counter starts again, and order each part by that counter."""
+    """Splits the lines where the counter starts again, and order each part by that counter."""
     epochs = [[lines[0]]]
     for before, line in pairwise(lines):
         step, step_before = line.step or 0, before.step or 0
@@ -68,7 +68,7 @@ def _epochs(lines: Sequence[Line]) -> list[list[Line]]:
 
 
 def _from_running_means(epochs: Sequence[Sequence[Line]]) -> Totals | None:
-    """These cover every step. A wait comes once in a round of workers, which a line can miss."""
+    """Returns totals from the running means, which also cover the steps that no line shows."""
     if any(None in line for epoch in epochs for line in epoch):
         return None
     counts_from_zero = any(epoch[0].step == 0 for epoch in epochs)
@@ -92,7 +92,7 @@ def _from_running_means(epochs: Sequence[Sequence[Line]]) -> Totals | None:
 
 
 def _from_each_line(epochs: Sequence[Sequence[Line]], spans: int, has_every_step: bool) -> Totals:
-    """An epoch's opening line times only the batch that waits for workers, and so counts once."""
+    """Returns totals from the lines. An epoch's first, which waits for workers, counts once."""
     first, *later = epochs
     opened = [len(each) > 1 and (each[0].step or 0) <= 1 for each in later]
     openings = [each[0] for each, is_opened in zip(later, opened, strict=True) if is_opened]
@@ -122,7 +122,7 @@ Run = dict[int | None, Sequence[Line]]
 
 
 def runs_of(table: Table, columns: LogColumns) -> list[Run]:
-    """Split a log where training goes back, further than ranks that print out of turn do."""
+    """Splits a log where training goes back, further than ranks that print out of turn do."""
     runs: list[dict[int | None, list[Line]]] = [defaultdict(list)]
     reached: dict[int | None, list[tuple[float, float]]] = defaultdict(list)
     # Where no epoch is logged, such a counter starts again with each.
@@ -144,7 +144,7 @@ def runs_of(table: Table, columns: LogColumns) -> list[Run]:
 def lines_of(
     table: Table, columns: LogColumns, of_evaluation: bool = False
 ) -> Iterator[tuple[Row, Line]]:
-    """Yield the timed rows of training, or of evaluation, each with what it says."""
+    """Yields the timed rows of training, or of evaluation, each with what it says."""
     step, wait, counter = columns.step or "", columns.wait or "", columns.counter or ""
     is_percent, is_work = table.roles.get(wait) is Role.WAIT_PERCENT, table.roles[step] is Role.WORK
     mean_step, mean_wait = step + RUNNING_MEAN, wait + RUNNING_MEAN
@@ -163,7 +163,7 @@ def lines_of(
 
 
 def _own_steps(lines: Sequence[Line]) -> Sequence[Line]:
-    """Leave out each line whose times may hold a validation. A new epoch starts its clock anew."""
+    """Leaves out each line whose times may hold a validation. A new epoch starts its clock anew."""
     clean = [
         line
         for before, line in pairwise([lines[0], *lines])
@@ -176,7 +176,7 @@ def _own_steps(lines: Sequence[Line]) -> Sequence[Line]:
 
 
 def _longest_waits(lines: Sequence[Line]) -> Sequence[Line]:
-    """Keep the slowest of ranks that all log each step without a label."""
+    """Keeps the slowest of ranks that all log each step without a label."""
     if len(lines) < 2 or lines[0].step is None or lines[0][:2] != lines[1][:2]:
         return lines
     steps = [[*same] for _, same in groupby(lines, key=lambda line: line[:2])]
@@ -188,7 +188,7 @@ def _longest_waits(lines: Sequence[Line]) -> Sequence[Line]:
 
 
 def _between_timestamps(lines: Sequence[Line]) -> Sequence[Line]:
-    """Turn each line's time of day into the time of a step since the line before."""
+    """Turns each line's time of day into the time of a step since the line before."""
     paced = []
     for before, line in pairwise(lines):
         steps = (line.step or 0) - (before.step or 0)

@@ -12,17 +12,7 @@ from typing import Any, NamedTuple
 from stoker.tools.errors import StokerError
 from stoker.tools.readers.content import Document, csv_cells, whole_number, zeroed
 from stoker.tools.readers.logs import fields
-from stoker.tools.readers.logs.fields import (
-    DURATIONS,
-    EVALUATION,
-    FIGURE,
-    MARK,
-    UNITS_S,
-    Field,
-    Role,
-    role_of,
-    unit_of,
-)
+from stoker.tools.readers.logs.fields import DURATIONS, FIGURE, MARK, Field, Role
 
 # Values by their names. Times are in seconds.
 Row = dict[str, float]
@@ -39,7 +29,7 @@ _HASH = re.compile(r"\b(?=[0-]*[a-f])[0a-f][0a-f-]{11,}\b")
 _CLOCK = re.compile(r"(?:^|\[|\0[ T_-]|\0[/-]|\] )(?=\0:\0:\0)")
 _DECIMAL = re.compile(r"(?:0|\d+(?![.,]\d{3}$))([.,])\d+")
 _GROUPING = {".": "[, ']", ",": "[. ']"}
-_EVALUATION = re.compile(EVALUATION, re.I)
+_EVALUATION = re.compile(fields.EVALUATION, re.I)
 _COUNTERS = (Role.COUNTER, Role.POSITION)
 _KEY_ROLES = {*DURATIONS, Role.GPU} - {Role.OTHER_TIME}
 
@@ -94,7 +84,7 @@ class Table:
 
         @lru_cache(4096)
         def by_digits(line: str, unit: str | None) -> tuple[_Layout | None, str | None]:
-            """Lines that differ only in their digits have their values in the same places."""
+            """Returns the layout of the lines that differ from this one only in their digits."""
             pieces = FIGURE.split(_HASH.sub(lambda found: "#" * len(found[0]), line))
             layout, unit = by_shape(MARK.join(pieces[::2]), unit)
             if layout is None:
@@ -122,7 +112,7 @@ class Table:
         return rows
 
     def _line_layout(self, shape: str, unit: str | None) -> tuple[_Layout | None, str | None]:
-        """Return the layout, if the line says anything, and the unit for the timers below it."""
+        """Returns the layout, if the line says anything, and the unit for the timers below it."""
         heading = _TIMERS_HEADING.search(shape)
         unit = heading[1] if heading else unit if "..: " in shape else None
         if not self.named and not unit and not _MAY_HOLD_STEPS.search(shape.lower()):
@@ -144,7 +134,7 @@ class Table:
         if keys and {"value", "step"} <= {*lower}:
             yield from self._pivoted(records, lower, keys[0])
             return
-        found = [Field(name, place, role_of(name)) for place, name in enumerate(header)]
+        found = [Field(name, place, fields.role_of(name)) for place, name in enumerate(header)]
         cells = self._layout(found)._replace(marks={})
         marked = [field.place for field in found if field.role is Role.TRAINING]
         labels = [n for n, name in enumerate(lower) if name in fields.PHASES]
@@ -157,10 +147,10 @@ class Table:
             yield row
 
     def _pivoted(self, records: Iterable[list[str]], header: list[str], key: int) -> Iterable[Row]:
-        """Gather a table with one value a row into a row for each step, run after run."""
+        """Gathers a table with one value a row into a row for each step, run after run."""
         step, value = header.index("step"), header.index("value")
         run_places = [place for place, name in enumerate(header) if name.startswith("run")]
-        layout_of = cache(lambda name: self._layout([Field(name, value, role_of(name))]))
+        layout_of = cache(lambda name: self._layout([Field(name, value, fields.role_of(name))]))
         counter = self._layout([Field("step", step, Role.COUNTER)])
         runs: dict[str, dict[int, Row]] = defaultdict(dict)
         latest: dict[tuple[str, str], tuple[Row, set[str]]] = {}
@@ -180,11 +170,13 @@ class Table:
 
 
 def split_csv(lines: list[str]) -> tuple[list[str], Iterator[list[str]]]:
-    """Return a CSV's header and its whole rows, or nothing if the text is no such table."""
+    """Returns a CSV's header and its whole rows, or nothing if the text is no such table."""
     for number, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
         split = partial(csv_cells, delimiter=max(",;\t|", key=line.count))
         header = split(line)
-        known = [n for n, name in enumerate(header) if role_of(name) not in (None, Role.TRAINING)]
+        known = [
+            n for n, name in enumerate(header) if fields.role_of(name) not in (None, Role.TRAINING)
+        ]
         below = [*map(split, lines[number + 1 : number + _HEADER_WITHIN_LINES])] if known else []
         if any(_amount(row[n]) for row in below if len(row) == len(header) > 1 for n in known):
             rows = (row for row in map(split, lines[number + 1 :]) if len(row) == len(header))
@@ -193,7 +185,7 @@ def split_csv(lines: list[str]) -> tuple[list[str], Iterator[list[str]]]:
 
 
 def _ungrouped(rows: Iterator[list[str]], cells: list[str]) -> Iterator[list[str]]:
-    """Take out what groups thousands. Cells such as 0,5 show which mark is the decimal one."""
+    """Takes out what groups thousands. Cells such as 0,5 show which mark is the decimal one."""
     decimals = {found[1] for found in map(_DECIMAL.fullmatch, cells) if found}
     mark = re.compile(_GROUPING.get("".join(decimals), "[ ']"))
     grouped = re.compile(rf"[1-9]\d?\d?(?:{mark.pattern}\d{{3}})+(?:[.,]\d+)?")
@@ -233,7 +225,7 @@ def _converter(name: str, role: Role, unit: str | None) -> Callable[[str], float
         return lambda cell: _amount(cell) if cell.isdigit() else whole_number(cell) or _amount(cell)
     if role is Role.RATE and not unit:
         return lambda cell: 1 / rate if (rate := _amount(cell)) else None
-    factor = 1000 if unit == "k" else UNITS_S.get(unit or unit_of(name) or "", 1)
+    factor = 1000 if unit == "k" else fields.UNITS_S.get(unit or fields.unit_of(name) or "", 1)
     if factor == 1 or role not in (*DURATIONS, Role.COUNTER):
         return _amount
     return lambda cell: (amount := _amount(cell)) and amount * factor
@@ -255,7 +247,7 @@ def is_events(head: bytes) -> bool:
 
 
 def scalar_blocks(stream: BufferedIOBase, name: str) -> Iterator[str]:
-    """Yield the table's text, some lines at a time. A running job's last record may be cut off."""
+    """Yields the table's text, some lines at a time. A running job's last record may be cut off."""
     from google.protobuf.message import DecodeError
 
     from stoker.tools.protobufs import declare

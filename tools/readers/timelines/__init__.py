@@ -1,18 +1,11 @@
 """Profiler timelines: PyTorch traces, TensorFlow profiles and Nsight Systems exports.
 
-Recognising one is cheap: NumPy and the readers are imported only to read it.
+Recognising one is cheap: only `measure`, which reads it, imports NumPy and the readers.
 """
 
 import re
-from collections.abc import Callable
-from pathlib import Path
-from typing import TYPE_CHECKING
 
-from stoker.tools.evidence.job import JobEvidence
 from stoker.tools.readers.content import as_text
-
-if TYPE_CHECKING:
-    from stoker.tools.readers.timelines.spans import Process
 
 HEAD_BYTES = 2**16
 KINETO = "kineto"
@@ -29,7 +22,7 @@ _UNDER_OTHER_TEXT = re.compile(r'^ ?\{\s*"schemaVersion"', re.MULTILINE)
 
 
 def timeline_kind(head: bytes, name: str = "") -> str | None:
-    """From the first 64 KiB of a file's content, after any gzip is undone."""
+    """Returns a timeline's kind, from the first 64 KiB of its content after any gzip is undone."""
     # A protocol buffer has no signature, so its name counts too.
     if _XPLANE.match(head) or name.endswith(XPLANE_SUFFIXES):
         return TENSORFLOW
@@ -38,27 +31,3 @@ def timeline_kind(head: bytes, name: str = "") -> str | None:
     text = as_text(head).lstrip()
     is_object = text.startswith("{") or _UNDER_OTHER_TEXT.search(text)
     return KINETO if (is_object and _TRACE_OBJECT.search(text)) or _TRACE_LIST.match(text) else None
-
-
-def read_timeline(path: Path, kind: str, name: str) -> JobEvidence:
-    """`path` is a regular file, perhaps gzipped; messages call it `name`. Safe in a subprocess."""
-    from stoker.tools.readers.timelines.measure import evidence_of
-
-    return evidence_of(read_processes(path, kind, name))
-
-
-def read_processes(
-    path: Path, kind: str, name: str, tick: Callable[[], None] = lambda: None
-) -> "list[Process]":
-    """`tick` is called after each batch of events, and may raise to stop the reading."""
-    if kind == NSYS_SQLITE:
-        from stoker.tools.readers.timelines import nsys
-
-        return nsys.read_processes(path, name, tick)
-    if kind == TENSORFLOW:
-        from stoker.tools.readers.timelines import xplane
-
-        return [xplane.read_process(path, name, tick)]
-    from stoker.tools.readers.timelines import kineto
-
-    return [kineto.read_process(path, name, tick)]

@@ -48,7 +48,7 @@ def frame_of(name: str) -> Frame:
 
 
 class PythonStacks:
-    """Stacks are numbered as the nodes of a tree of calls. Node 0 is the empty stack."""
+    """The training thread's Python stacks, as nodes of a tree of calls. Node 0 is the empty one."""
 
     def __init__(self, process: Process, thread: int) -> None:
         # Each node's parent, and its frame's name.
@@ -80,7 +80,7 @@ class PythonStacks:
         return edges, np.array([*nodes, 0])[rows]
 
     def _from_operators(self, process: Process, thread: int) -> tuple[Times, Times]:
-        """Early versions gave each operator its stack, innermost frame first."""
+        """Builds the tree from the stacks that early versions gave operators, innermost first."""
         nodes = [0]
         for text in process.call_stacks:
             nodes.append(0)
@@ -123,7 +123,7 @@ def device_time(
         communication_s=phases.communicating.seconds,
         after_window_s=(phases.device.during(later).covered() & later).seconds,
         devices=[
-            _use(phases.device.on(index), index, names.get(index), window)
+            _device_use(phases.device.on(index), index, names.get(index), window)
             for index in phases.device.tracks()[:_MAX_DEVICES]
         ],
         kernels=totals(kernels, window.overlap_ns(kernels.starts, kernels.ends), top),
@@ -134,7 +134,7 @@ def device_time(
 
 
 def totals(spans: Spans, times_ns: Times, top: int, sized: bool = False) -> list[Total]:
-    """By name, costliest first."""
+    """Returns the spans' counts and times by name, costliest first."""
     sizes = spans.detail if sized else None
     columns = np.array([np.bincount(spans.label, each) for each in (None, times_ns, sizes)])
     sums: dict[str, Times] = defaultdict(lambda: np.zeros(3, np.int64))
@@ -152,7 +152,7 @@ def totals(spans: Spans, times_ns: Times, top: int, sized: bool = False) -> list
     return sorted(found, key=lambda total: (-total.seconds, total.name))[:top]
 
 
-def _use(work: Spans, index: int, name: str | None, window: Intervals) -> DeviceUse:
+def _device_use(work: Spans, index: int, name: str | None, window: Intervals) -> DeviceUse:
     kernels = work.of(*roles.KERNELS)
     extent_ns = int(kernels.ends.max() - kernels.starts.min()) if len(kernels) else 0
     return DeviceUse(

@@ -164,7 +164,7 @@ def _decode_blocks(
 
 
 def _last_boundary(pending: bytearray, fresh_bytes: int) -> int | None:
-    """The place of a comma that seems to part two events."""
+    """Returns the place of a late comma that seems to part two events."""
     for reach_bytes, boundary in product((min(_NEAR_BYTES, fresh_bytes), fresh_bytes), _BOUNDARIES):
         if match := boundary.match(pending, max(len(pending) - reach_bytes, 0)):
             return match.start(1)

@@ -1,7 +1,7 @@
 """Measures a whole timeline as evidence, or one step or stretch of it in more detail."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +22,16 @@ from stoker.tools.evidence.processes import (
 from stoker.tools.evidence.stacks import Frame, Sample
 from stoker.tools.evidence.timeline import LoaderKind, Timeline, Total, TracedStep
 from stoker.tools.readers.content import unpacked
-from stoker.tools.readers.timelines import HEAD_BYTES, read_processes, roles, timeline_kind
+from stoker.tools.readers.timelines import (
+    HEAD_BYTES,
+    NSYS_SQLITE,
+    TENSORFLOW,
+    kineto,
+    nsys,
+    roles,
+    timeline_kind,
+    xplane,
+)
 from stoker.tools.readers.timelines.device import PythonStacks, device_time, totals
 from stoker.tools.readers.timelines.phases import Phases, Steps, find_steps, training_thread
 from stoker.tools.readers.timelines.roles import Role
@@ -42,7 +51,7 @@ _LOADER_MARKS: tuple[tuple[str, LoaderKind], ...] = (
 _TREES_AT_ONCE = 20_000
 
 
-class Measured:
+class SteppedProcess:
     """One process, whose steps have been found."""
 
     def __init__(self, process: Process) -> None:
@@ -71,7 +80,7 @@ class Measured:
         exposed = phases.only_communicating | (phases.of_host["reduce"] & phases.idle)
         started_s = process.origin_s + int(steps.window.starts[0]) / 1e9
         rows = np.flatnonzero(phases.window.overlap_ns(steps.starts, steps.ends))
-        listed = _listed(
+        listed = _listed_steps(
             steps, rows, stalled if knows_stalls else None, phases.busy if has_device else None
         )
         return Timeline(
@@ -99,13 +108,21 @@ class Measured:
         )
 
 
-def evidence_of(processes: Sequence[Process]) -> JobEvidence:
+def _read_processes(path: Path, kind: str, name: str, tick: Callable[[], None]) -> list[Process]:
+    """Reads a timeline of that kind. `tick` is called after each batch, and may raise to stop."""
+    if kind == NSYS_SQLITE:
+        return nsys.read_processes(path, name, tick)
+    return [(xplane if kind == TENSORFLOW else kineto).read_process(path, name, tick)]
+
+
+def read_timeline(path: Path, kind: str, name: str) -> JobEvidence:
+    """Returns the evidence in a regular file, perhaps gzipped, which messages call `name`."""
     trainers, timelines, gaps = [], [], []
-    for process in processes:
-        measured = Measured(process)
+    for process in _read_processes(path, kind, name, lambda: None):
+        measured = SteppedProcess(process)
         phases = measured.phases(measured.steps.window)
         timelines.append(measured.timeline(phases, _LISTED_ITEMS))
-        trainers.append(_trainer(measured, phases, timelines[-1]))
+        trainers.append(_trainer_record(measured, phases, timelines[-1]))
         gaps += [*process.gaps, *measured.steps.gaps]
         if measured.stacks.are_complete:
             gaps.append("A trace gives a function's first line, not the line that was running.")
@@ -123,7 +140,7 @@ def _loader_kind(phases: Phases) -> LoaderKind | None:
     return None
 
 
-def _listed(
+def _listed_steps(
     steps: Steps, rows: Times, stalled: Intervals | None, busy: Intervals | None
 ) -> Iterator[TracedStep]:
     rows = rows[:_MAX_LISTED_STEPS]
@@ -142,7 +159,7 @@ def _listed(
         )
 
 
-def _trainer(measured: Measured, phases: Phases, timeline: Timeline) -> TrainerRecord:
+def _trainer_record(measured: SteppedProcess, phases: Phases, timeline: Timeline) -> TrainerRecord:
     process, steps = measured.process, measured.steps
     frames: dict[Frame, int] = {}
     traced = list(_traced_times(phases, measured.stacks, frames))
@@ -213,11 +230,11 @@ def kind_of(path: Path, name: str) -> str:
 
 def open_process(
     path: Path, kind: str, name: str, rank: int | None, tick: Callable[[], None]
-) -> Measured:
-    processes = read_processes(path, kind, name, tick)
+) -> SteppedProcess:
+    processes = _read_processes(path, kind, name, tick)
     for process in processes:
         if rank is None or process.rank == rank:
-            return Measured(process)
+            return SteppedProcess(process)
     ranks = ", ".join(str(process.rank) for process in processes if process.rank is not None)
     raise UsageError(f"{name} has no rank {rank}. It has {ranks or 'no numbered rank'}.")
 
@@ -244,7 +261,7 @@ def time_window(steps: Steps, start_s: float, end_s: float | None) -> Intervals:
     raise UsageError(f"That stretch is empty: the trace runs from 0 to {length_s * 1000:.3f} ms.")
 
 
-def look(measured: Measured, window: Intervals, top: int) -> Timeline:
+def closer_look(measured: SteppedProcess, window: Intervals, top: int) -> Timeline:
     phases = measured.phases(window)
     operators = _own_times(phases.host.during(window), window, top)
     return replace(measured.timeline(phases, top), operators=operators)

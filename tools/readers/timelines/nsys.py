@@ -62,7 +62,7 @@ _TABLES: dict[str, tuple[str, Callable[[str], Role]]] = {
 
 
 def read_processes(path: Path, name: str, tick: Callable[[], None]) -> list[Process]:
-    """Those that ran kernels."""
+    """Returns the processes that ran kernels, from a SQLite export."""
     try:
         with _database(path, name) as database:
             present = {row[0] for row in database.execute(_LIST_TABLES)}

@@ -23,7 +23,7 @@ _DISPATCH_NS = 2_000_000
 
 @dataclass(frozen=True)
 class Steps:
-    """With no steps, the window is all of the host's work."""
+    """A trace's steps, and the window that they cover. With none, it is all of the host's work."""
 
     window: Intervals
     source: StepSource | None = None
@@ -43,7 +43,7 @@ class Steps:
 
 
 def training_thread(spans: Spans) -> int:
-    """The busiest of those that mark steps, or else of those that show the next best sign."""
+    """Returns the busiest thread that marks steps, or else that shows the next best sign of it."""
     work: Counter[int] = Counter()
     signs: dict[Role, set[int]] = {Role.STEP: set(), Role.OPTIMIZER: set(), Role.LOADER: set()}
     backward = set()
@@ -69,18 +69,24 @@ def find_steps(spans: Spans, thread: int, tensorflow: TensorFlow | None) -> Step
     whole = Intervals.of(first.starts[:1], everything.ends.max(keepdims=True) if first else [])
     worked = np.sort(work.starts)
     if tensorflow:
-        steps = _marked(own.of(Role.STEP), pauses=False) or _drawn(tensorflow.batch_starts, whole)
+        steps = _steps_by_markers(own.of(Role.STEP), pauses=False) or _steps_by_batches(
+            tensorflow.batch_starts, whole
+        )
     else:
-        steps = _marked(own.of(Role.STEP), pauses=True) or _inferred(own, loading, worked, whole)
+        steps = _steps_by_markers(own.of(Role.STEP), pauses=True) or _steps_without_markers(
+            own, loading, worked, whole
+        )
     if steps is None:
         return Steps(whole)
     inside = spans.of(*_WORK, Role.HOST_COLLECTIVE).during(steps.window)
     if len(steps.starts) == 1 and loading.holds(inside.starts).all():
         return Steps(NEVER)  # nothing but a stub
-    return _trimmed(steps, worked, has_schedule=steps.source == "markers" and not tensorflow)
+    return _without_stub_or_warm_up(
+        steps, worked, has_schedule=steps.source == "markers" and not tensorflow
+    )
 
 
-def _marked(markers: Spans, pauses: bool) -> Steps | None:
+def _steps_by_markers(markers: Spans, pauses: bool) -> Steps | None:
     markers = markers[markers.durations > 0]
     if not len(markers):
         return None
@@ -98,29 +104,31 @@ def _marked(markers: Spans, pauses: bool) -> Steps | None:
     return Steps(Intervals.of(markers.starts, reach), "markers", numbers, markers.starts, ends)
 
 
-def _inferred(own: Spans, loading: Intervals, worked: Times, whole: Intervals) -> Steps | None:
+def _steps_without_markers(
+    own: Spans, loading: Intervals, worked: Times, whole: Intervals
+) -> Steps | None:
     # Batches drawn with no work between them, as by zip(), belong to one step.
     done = np.searchsorted(worked, loading.starts)
     starts = loading.starts[np.diff(done, prepend=-1) > 0] if len(worked) else loading.starts
     updates = own.of(Role.OPTIMIZER).outermost()
     if len(starts) > 1 or not len(updates):
-        return _drawn(starts, whole)
+        return _steps_by_batches(starts, whole)
     ends = updates.ends[updates.label == updates.label[-1]]
-    return _between(np.append(whole.starts, ends), "optimizer")
+    return _steps_between(np.append(whole.starts, ends), "optimizer")
 
 
-def _drawn(starts: Times, whole: Intervals) -> Steps | None:
-    return _between(np.append(starts, whole.ends), "batches") if len(starts) > 1 else None
+def _steps_by_batches(starts: Times, whole: Intervals) -> Steps | None:
+    return _steps_between(np.append(starts, whole.ends), "batches") if len(starts) > 1 else None
 
 
-def _between(edges: Times, source: StepSource) -> Steps | None:
+def _steps_between(edges: Times, source: StepSource) -> Steps | None:
     window = Intervals.of(edges[:1], edges[-1:])
     return (
         Steps(window, source, np.arange(len(edges) - 1), edges[:-1], edges[1:]) if window else None
     )
 
 
-def _trimmed(steps: Steps, worked: Times, has_schedule: bool) -> Steps:
+def _without_stub_or_warm_up(steps: Steps, worked: Times, has_schedule: bool) -> Steps:
     lengths = steps.ends - steps.starts
     if len(lengths) > 1:
         before, by_end = np.searchsorted(worked, [steps.starts[-1], steps.ends[-1]])
@@ -208,7 +216,7 @@ class Phases:
 
     @cached_property
     def of_host(self) -> dict[str, Intervals]:
-        """A partition of the window. Where phases overlap, the earlier in this list wins."""
+        """The window, split into the host's phases. Where they overlap, the earlier listed wins."""
         operators = self.host.of(*roles.OPERATORS)
         claims = {
             "wait": self.loader.covered(),
@@ -217,9 +225,10 @@ class Phases:
             "reduce": self.host_collectives - operators.covered()
             if self.host_collectives
             else NEVER,
-            "backward": self.backward.covered(_DISPATCH_NS) | self._named("backward", operators),
+            "backward": self.backward.covered(_DISPATCH_NS)
+            | self._named_ranges("backward", operators),
             "update": self._updating(),
-            "forward": self._running_model(operators) | self._named("forward", operators),
+            "forward": self._running_model(operators) | self._named_ranges("forward", operators),
             "between": self.window,
         }
         phases, left = {}, self.window
@@ -228,19 +237,19 @@ class Phases:
         return phases
 
     def _running_model(self, operators: Spans) -> Intervals:
-        """On a GPU, operators that launch nothing may as well be making a batch."""
+        """Returns when the model ran. On a GPU, operators that launch nothing may make a batch."""
         if not self._launches:
             return operators.covered(_DISPATCH_NS)
         launching = self._launches.covered(_DISPATCH_NS)
         return launching | operators.during(self._launches.covered()).covered(_DISPATCH_NS)
 
-    def _named(self, word: str, operators: Spans) -> Intervals:
-        """Ranges such as DDP's forward. On a GPU, a long pause in one may be a hidden loader."""
+    def _named_ranges(self, word: str, operators: Spans) -> Intervals:
+        """Returns the ranges so named, without any long pause on a GPU, which may be a loader."""
         ranges = self.host.of(Role.ANNOTATION).named(f"(?i){word}").covered()
         return ranges & operators.covered(_DISPATCH_NS) if ranges and self._launches else ranges
 
     def _updating(self) -> Intervals:
-        """Lightning runs forward and backward inside the optimizer's step, as its closure."""
+        """Returns the optimizer's steps, without the passes that Lightning runs inside them."""
         updates = self.host.of(Role.OPTIMIZER)
         ends = np.sort(self.backward.ends)
         if not len(ends):

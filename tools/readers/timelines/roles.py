@@ -1,4 +1,4 @@
-"""What a span is, told from its name."""
+"""Tells a span's role from its name."""
 
 import re
 from enum import IntEnum, auto

@@ -23,14 +23,14 @@ _TYPES = (np.int32, np.uint8, np.int64, np.int64, np.int64, np.int64)
 
 @dataclass(frozen=True, eq=False)
 class Intervals:
-    """None is empty, and no two touch."""
+    """A set of moments, as sorted half-open intervals in ns. None is empty, and no two touch."""
 
     starts: Times
     ends: Times
 
     @classmethod
     def of(cls, starts: ArrayLike, ends: ArrayLike, bridge_ns: int = 0) -> "Intervals":
-        """The union of spans in any order. Holes of up to `bridge_ns` are filled."""
+        """Returns the union of spans in any order. Holes of up to `bridge_ns` are filled."""
         first, last = np.asarray(starts, np.int64), np.asarray(ends, np.int64)
         real = last > first
         # Which end belongs to which start makes no difference to a union.
@@ -65,7 +65,7 @@ class Intervals:
         return int((self.ends - self.starts).sum()) / 1e9
 
     def overlap_ns(self, starts: Times, ends: Times) -> Times:
-        """How much of each span lies in the set."""
+        """Returns how much of each span lies in the set."""
         if not self:
             return np.zeros(len(starts), np.int64)
         sums_ns = np.append(0, np.cumsum(self.ends - self.starts))
@@ -89,7 +89,7 @@ class Intervals:
 
 
 def _sorted(times: Times) -> Times:
-    """In place. Times come in long runs, which a stable sort merges in linear time."""
+    """Sorts times in place. They come in long runs, which a stable sort merges in linear time."""
     times.sort(kind="stable")
     return times
 
@@ -173,7 +173,7 @@ class Spans:
         return self[window.overlap_ns(starts, np.maximum(self.ends, starts + 1)) > 0]
 
     def in_order(self) -> "Spans":
-        """By start, each before those that it encloses."""
+        """Returns the spans by their start, each before those that it encloses."""
         return self[np.lexsort((-self.ends, self.starts))]
 
     def outermost(self) -> "Spans":
@@ -264,7 +264,7 @@ class Process:
 
 
 def innermost(spans: Spans) -> tuple[Times, Times, Times]:
-    """For one thread's spans, in order: each one's parent, and who is innermost between edges.
+    """Returns, for one thread's spans in order, their parents and which is innermost when.
 
     Returns parents, edges, and a row for each pair of neighbouring edges. No span is row -1.
     """

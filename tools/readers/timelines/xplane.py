@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from stoker.tools.errors import StokerError
 from stoker.tools.readers.timelines import roles
@@ -46,46 +47,45 @@ class _Reader:
                 self.device_names[int(gpu[1])] = name
             # Its other lines sum up these.
             for line in (line for line in plane.lines() if line.name.startswith("Stream")):
-                self._stream(plane, line, int(gpu[1]))
+                self._read_stream(plane, line, int(gpu[1]))
         elif plane.name.startswith("/device:TPU"):
             self.uses_device = True
         elif plane.name.startswith("/host:CPU"):
             for line in plane.lines():
-                self._thread(plane, line)
+                self._read_thread(plane, line)
 
-    def _add(self, role: Role, name: str, track: int, starts: Times, ends: Times) -> None:
-        labels = np.full(len(starts), self.table.number(role, name, track), np.int32)
-        self.table.add(labels, starts, ends, np.zeros(len(starts), np.int64))
+    def _add(self, role: Role, name: str, track: int, events: Events, sizes: ArrayLike = 0) -> None:
+        labels = np.full(len(events.rows), self.table.number(role, name, track), np.int32)
+        self.table.add(labels, events.starts, events.ends, np.full(len(labels), sizes, np.int64))
 
-    def _stream(self, plane: Plane, line: Line, device: int) -> None:
+    def _read_stream(self, plane: Plane, line: Line, device: int) -> None:
         self._tick()
-        for name, rows, starts, ends in line.by_name:
-            if name.startswith("Memcpy"):
-                details = (plane.stats(line.messages[n]).get("memcpy_details", "") for n in rows)
-                sizes = [int(size[1]) if size else 0 for size in map(_COPY_BYTES.search, details)]
-                label = self.table.number(roles.copy_role(name), name, device)
-                self.table.add(np.full(len(rows), label, np.int32), starts, ends, np.array(sizes))
+        for events in line.by_name:
+            if (name := events.name).startswith("Memcpy"):
+                stats = (plane.stats(line.messages[row]) for row in events.rows)
+                found = (_COPY_BYTES.search(each.get("memcpy_details", "")) for each in stats)
+                sizes = [int(size[1]) if size else 0 for size in found]
+                self._add(roles.copy_role(name), name, device, events, sizes)
             else:
                 role = Role.MEMSET if name.startswith("Memset") else roles.kernel_role(name)
-                self._add(role, name, device, starts, ends)
+                self._add(role, name, device, events)
 
-    def _thread(self, plane: Plane, line: Line) -> None:
+    def _read_thread(self, plane: Plane, line: Line) -> None:
         self._tick()
         self.uses_device |= bool(_GPU_THREAD.search(line.name))
         in_python = []
         for events in line.by_name:
+            found = _GRAPH_OPERATION.fullmatch(events.name)
             if events.name.startswith("Iterator::"):
                 self.stages.add_stage(events, plane.stats(line.messages[events.rows[-1]]))
-            elif (found := _GRAPH_OPERATION.fullmatch(events.name)) and not _NO_WORK.search(
-                found[1]
-            ):
+            elif found and not _NO_WORK.search(found[1]):
                 self.stages.add_operation(found[1], events)
                 if "PyFunc" in found[1]:
-                    in_python.append(Intervals.of(events.starts, events.ends))
+                    in_python.append(events)
         if not _PIPELINE_THREAD.search(line.name):
-            self._training(plane, line, covered(in_python))
+            self._read_training_thread(plane, line, covered(in_python))
 
-    def _training(self, plane: Plane, line: Line, in_python: Intervals) -> None:
+    def _read_training_thread(self, plane: Plane, line: Line, in_python: Intervals) -> None:
         self.threads.append(track := len(self.threads))
         drawing = []
         for events in line.by_name:
@@ -96,31 +96,31 @@ class _Reader:
                 continue
             stats = plane.stats(line.messages[events.rows[0]])
             if _DRAW.fullmatch(events.name):
-                self._add(Role.LOADER, events.name, _TRAINING, events.starts, events.ends)
-                drawing.append(Intervals.of(events.starts, events.ends))
+                self._add(Role.LOADER, events.name, _TRAINING, events)
+                drawing.append(events)
             elif "step_num" in stats:
-                self._steps(plane, line, events)
+                self._add_steps(plane, line, events)
             elif "tf_function_call" in stats:
-                self._add(Role.OPERATOR, f"tf.function {events.name}", track, *events[2:])
+                self._add(Role.OPERATOR, f"tf.function {events.name}", track, events)
                 calls = (plane.stats(line.messages[n]).get("tf_function_call") for n in events.rows)
                 self.traced[events.name] += sum(str(call).startswith("traced") for call in calls)
             elif found := _CALL.fullmatch(events.name) or _GRAPH_OPERATION.fullmatch(events.name):
-                self._operation(found[found.lastindex or 0], track, events)
+                self._add_operation(found[found.lastindex or 0], track, events)
         self.draws += _draws(plane, line, covered(drawing))
 
-    def _steps(self, plane: Plane, line: Line, events: Events) -> None:
+    def _add_steps(self, plane: Plane, line: Line, events: Events) -> None:
         numbers = (plane.stats(line.messages[row]).get("step_num") for row in events.rows)
         labels = [self.table.number(Role.STEP, f"{events.name} {n}", _TRAINING) for n in numbers]
         nothing = np.zeros(len(labels), np.int64)
         self.table.add(np.array(labels, np.int32), events.starts, events.ends, nothing)
 
-    def _operation(self, name: str, track: int, events: Events) -> None:
+    def _add_operation(self, name: str, track: int, events: Events) -> None:
         # JAX returns before its work is done, and the host's lines do not show when that is.
         self.uses_device |= name.startswith("PjitFunction")
         if _DRAW_OPERATION.match(name):
-            self._add(Role.LOADER, name, _TRAINING, events.starts, events.ends)
+            self._add(Role.LOADER, name, _TRAINING, events)
         else:
-            self._add(Role.OPERATOR, name, track, events.starts, events.ends)
+            self._add(Role.OPERATOR, name, track, events)
 
 
 def _draws(plane: Plane, line: Line, drawing: Intervals) -> Iterator[tuple[int, str]]:
@@ -133,7 +133,7 @@ def _draws(plane: Plane, line: Line, drawing: Intervals) -> Iterator[tuple[int, 
 
 
 def _batch_starts(draws: list[tuple[int, str]]) -> Times:
-    """Each replica has an iterator of its own, so a step lasts until one is drawn from again."""
+    """Returns when steps start: as any replica's iterator is drawn from again."""
     starts: list[int] = []
     drawn: set[str] = set()
     for start, iterator in sorted(draws):

@@ -68,7 +68,7 @@ _MAX_STAGES = 500
 
 
 class Events(NamedTuple):
-    """Those of one name on one line."""
+    """The events of one name on one line."""
 
     name: str
     rows: Times
@@ -90,7 +90,7 @@ def _names(entries: Any) -> dict[int, str]:
     return {entry.key: _text(entry.value.name) for entry in entries}
 
 
-def covered(events: list[Intervals]) -> Intervals:
+def covered(events: list[Events]) -> Intervals:
     none = np.empty(0, np.int64)
     return Intervals.of(
         np.concatenate([none, *(each.starts for each in events)]),
@@ -106,7 +106,7 @@ class Plane:
         self._stat_names = _names(message.stat_names)
 
     def stats(self, owner: Any) -> dict[str, str]:
-        """Of an event's message, or of the plane's own."""
+        """Returns the statistics of an event's message, or of the plane's own, by name."""
         return {self._stat_names.get(stat.key, ""): self._value(stat) for stat in owner.stats}
 
     def _value(self, stat: Any) -> str:
@@ -145,7 +145,7 @@ class Space(NamedTuple):
 
 @contextmanager
 def open_space(path: Path, name: str) -> Iterator[Space]:
-    """Damage becomes a StokerError, wherever in the block it is found."""
+    """Opens a profile. Damage becomes a StokerError, wherever in the block it is found."""
     try:
         message = MESSAGES["Space"].FromString(_content(path, name))
         yield Space(
@@ -175,28 +175,28 @@ def _content(path: Path, name: str) -> bytes:
 
 @dataclass
 class _Stage:
-    spans: list[Intervals] = field(default_factory=list)
+    spans: list[Events] = field(default_factory=list)
     longest_ns: int = 0
     parallelism: int | None = None
     ordered: bool | None = None
 
 
-def _hands_on(path: _Path) -> bool:
-    """A generator of Python's is always under a FlatMap. Any other feeds a device from the host."""
+def _only_passes_on(path: _Path) -> bool:
+    """Returns whether a stage only passes elements on, as a Generator outside a FlatMap does."""
     return path[-1] in _WRAPPERS or (path[-1] == "Generator" and path[-2:-1] != ("FlatMap",))
 
 
 class Stages:
     def __init__(self) -> None:
         self._stages: dict[_Path, _Stage] = defaultdict(_Stage)
-        self._operations: dict[str, list[Intervals]] = defaultdict(list)
+        self._operations: dict[str, list[Events]] = defaultdict(list)
 
     def add_stage(self, events: Events, stats: dict[str, str]) -> None:
         path = tuple(re.sub(r"\[\d+\]", "", events.name).split("::")[1:])
         if len(self._stages) >= _MAX_STAGES and path not in self._stages:
             return
         stage = self._stages[path]
-        stage.spans.append(Intervals.of(events.starts, events.ends))
+        stage.spans.append(events)
         stage.longest_ns = max(stage.longest_ns, int((events.ends - events.starts).max()))
         if re.fullmatch(r"[1-9]\d{0,5}", parallelism := stats.get("parallelism", "")):
             stage.parallelism = int(parallelism)
@@ -205,10 +205,10 @@ class Stages:
         stage.ordered = {"true": True, "false": False}.get(stats.get("deterministic", ""))
 
     def add_operation(self, kind: str, events: Events) -> None:
-        self._operations[kind].append(Intervals.of(events.starts, events.ends))
+        self._operations[kind].append(events)
 
     def blame(self, waiting: Intervals, top: int) -> list[TracedStage]:
-        """Costliest first."""
+        """Returns the stages that training waited for during those moments, costliest first."""
         active = {path: covered(stage.spans) for path, stage in self._stages.items()}
         waiting = self._fully_recorded(waiting, active) or waiting
         blocking: dict[_Path, Intervals] = {}
@@ -219,7 +219,9 @@ class Stages:
             own[path] = blocking[path] = blocking.get(consumer, waiting) & active[path]
             if consumer:
                 own[consumer] -= blocking[path]
-        own = {path: moments for path, moments in own.items() if moments and not _hands_on(path)}
+        own = {
+            path: moments for path, moments in own.items() if moments and not _only_passes_on(path)
+        }
         # Branches of a zip, or two pipelines, may be at work at once.
         whole_s = max(waiting.seconds, sum(moments.seconds for moments in own.values()))
         operations = {kind: covered(spans) for kind, spans in self._operations.items()}
