@@ -253,10 +253,8 @@ def _had_backlog(
         )
         if 1 / _ALIKE <= ratio <= _ALIKE:
             return False, rates
-    if (
-        job.training_unix_s
-        and (told := _backlog_by_timestamps(job, evidence, topic, group))[0] is not None
-    ):
+    told = _backlog_by_timestamps(job, evidence, topic, group)
+    if job.training_unix_s and told[0] is not None:
         return told
     if ratio and ratio < 1:
         return True, rates

@@ -27,7 +27,7 @@ def snapshot(root):
 
 def workers():
     children = psutil.Process().children()
-    return [each for each in children if "storage.worker" in str(each.as_dict(["cmdline"]))]
+    return [each for each in children if "storage.tester" in str(each.as_dict(["cmdline"]))]
 
 
 def test_every_pattern_is_read_cold_and_warm_and_nothing_is_written(data, on_disk, measure):

@@ -70,9 +70,7 @@ class Snapshot:
 
     def sizes(self) -> LiveFiles:
         sizes = sorted(file.size_bytes for file in self.files) or [0]
-        small = grouped(
-            (file for file in self.files if file.size_bytes < SMALL_FILE_BYTES), _PARTITION
-        )
+        small = [file for file in self.files if file.size_bytes < SMALL_FILE_BYTES]
         return LiveFiles(
             count=len(self.files),
             total_bytes=sum(sizes),
@@ -80,8 +78,8 @@ class Snapshot:
             smallest_bytes=sizes[0],
             median_bytes=statistics.median_high(sizes),
             largest_bytes=sizes[-1],
-            small_count=sum(map(len, small.values())),
-            surplus_count=sum(len(files) - 1 for files in small.values()),
+            small_count=len(small),
+            surplus_count=len(small) - len(set(map(_PARTITION, small))),
         )
 
     def partitions(self) -> Partitions | None:

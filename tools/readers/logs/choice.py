@@ -34,10 +34,9 @@ def choose_columns(document: Document, table: Table) -> LogColumns | None:
     steps = _candidates(table, waiting, Role.STEP, Role.RATE, Role.PLAIN_TIME, Role.WORK)
     # A rare time for data is a total, or that of start-up.
     is_common = steps and 4 * len(waiting) >= len(_having(rows, steps[0]))
-    paced = (
-        None if is_common and len(waiting) >= LEAST_ROWS else _pace_column(document, table, rows)
-    )
-    if len(waiting) >= LEAST_ROWS and not steps and paced in (None, CLOCK):
+    has_waits = len(waiting) >= LEAST_ROWS
+    paced = None if is_common and has_waits else _pace_column(document, table, rows)
+    if has_waits and not steps and paced in (None, CLOCK):
         raise document.fault(
             f"logs a time for data, but none that is plainly the whole step's. {_time_names(table)}"
             f". Name the step's with --step-column. {LINE_HINT}"
@@ -45,16 +44,14 @@ def choose_columns(document: Document, table: Table) -> LogColumns | None:
     if paced:
         step, wait = paced, None
     elif is_common:
-        step, wait = (
-            _unambiguous(document, rows, steps, "step"),
-            _unambiguous(document, rows, waits, "wait"),
-        )
+        step = _unambiguous(document, rows, steps, "step")
+        wait = _unambiguous(document, rows, waits, "wait")
     elif not waits and _candidates(table, table.rows[LEAST_ROWS - 1 :], Role.WAIT):
         raise document.fault("times only validation or test batches, and no training step")
     else:
         return None
     timed = _having(rows, step)
-    if wait and _is_running_total(timed, step):
+    if wait and _is_total(timed, step):
         raise document.fault("logs a time that keeps growing, so it is a total and not a step's")
     if step != CLOCK:
         _mark_evaluation(timed)
@@ -76,9 +73,7 @@ def _pace_column(document: Document, table: Table, rows: Sequence[Row]) -> str |
         names = _candidates(table, rows, role)
         timed = _having(rows, names[0]) if names else []
         timed = _having(timed, IS_TRAINING) if role is Role.CLOCK else timed
-        if len(timed) < LEAST_ROWS or (
-            role is not Role.CLOCK and _is_running_total(timed, names[0])
-        ):
+        if len(timed) < LEAST_ROWS or (role is not Role.CLOCK and _is_total(timed, names[0])):
             continue
         _check_not_iterator(document, table, timed, names[0])
         counter = _counter_column(table, timed, names[0])
@@ -99,7 +94,7 @@ def _check_not_iterator(document: Document, table: Table, timed: Sequence[Row], 
     """Refuses an iter_time that is less than its train_time. In ESPnet it is the iterator's."""
     whole = name.replace("iter_time", "train_time")
     both = [] if table.named or whole == name else _having(timed, whole)
-    if both and all(row[name] < row[whole] for row in both) and not _is_running_total(both, whole):
+    if both and all(row[name] < row[whole] for row in both) and not _is_total(both, whole):
         raise document.fault(
             f"logs `{name}`, which is less than `{whole}`, and so may be the wait for data. If so, "
             f"and no batches are accumulated, add --step-column '{whole}' --wait-column '{name}'"
@@ -166,7 +161,7 @@ def _mark_evaluation(timed: Sequence[Row]) -> None:
             row[IS_EVALUATION] = 1
 
 
-def _is_running_total(rows: Sequence[Row], name: str) -> bool:
+def _is_total(rows: Sequence[Row], name: str) -> bool:
     """Returns whether a time is a total. It may start again with each epoch."""
     times_s = [row[name] for row in rows]
     rises = sum(map(operator.lt, times_s, times_s[1:]))

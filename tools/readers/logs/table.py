@@ -174,9 +174,8 @@ def split_csv(lines: list[str]) -> tuple[list[str], Iterator[list[str]]]:
     for number, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
         split = partial(csv_cells, delimiter=max(",;\t|", key=line.count))
         header = split(line)
-        known = [
-            n for n, name in enumerate(header) if fields.role_of(name) not in (None, Role.TRAINING)
-        ]
+        roles = enumerate(map(fields.role_of, header))
+        known = [n for n, role in roles if role not in (None, Role.TRAINING)]
         below = [*map(split, lines[number + 1 : number + _HEADER_WITHIN_LINES])] if known else []
         if any(_amount(row[n]) for row in below if len(row) == len(header) > 1 for n in known):
             rows = (row for row in map(split, lines[number + 1 :]) if len(row) == len(header))

@@ -68,25 +68,20 @@ def find_steps(spans: Spans, thread: int, tensorflow: TensorFlow | None) -> Step
     first = host or everything.covered()
     whole = Intervals.of(first.starts[:1], everything.ends.max(keepdims=True) if first else [])
     worked = np.sort(work.starts)
-    if tensorflow:
-        steps = _steps_by_markers(own.of(Role.STEP), pauses=False) or _steps_by_batches(
-            tensorflow.batch_starts, whole
-        )
-    else:
-        steps = _steps_by_markers(own.of(Role.STEP), pauses=True) or _steps_without_markers(
-            own, loading, worked, whole
-        )
+    steps = _marked_steps(own.of(Role.STEP), pauses=not tensorflow)
+    if steps is None and tensorflow:
+        steps = _steps_by_batches(tensorflow.batch_starts, whole)
+    elif steps is None:
+        steps = _inferred_steps(own, loading, worked, whole)
     if steps is None:
         return Steps(whole)
     inside = spans.of(*_WORK, Role.HOST_COLLECTIVE).during(steps.window)
     if len(steps.starts) == 1 and loading.holds(inside.starts).all():
         return Steps(NEVER)  # nothing but a stub
-    return _without_stub_or_warm_up(
-        steps, worked, has_schedule=steps.source == "markers" and not tensorflow
-    )
+    return _trimmed_steps(steps, worked, has_schedule=steps.source == "markers" and not tensorflow)
 
 
-def _steps_by_markers(markers: Spans, pauses: bool) -> Steps | None:
+def _marked_steps(markers: Spans, pauses: bool) -> Steps | None:
     markers = markers[markers.durations > 0]
     if not len(markers):
         return None
@@ -104,7 +99,7 @@ def _steps_by_markers(markers: Spans, pauses: bool) -> Steps | None:
     return Steps(Intervals.of(markers.starts, reach), "markers", numbers, markers.starts, ends)
 
 
-def _steps_without_markers(
+def _inferred_steps(
     own: Spans, loading: Intervals, worked: Times, whole: Intervals
 ) -> Steps | None:
     # Batches drawn with no work between them, as by zip(), belong to one step.
@@ -128,7 +123,8 @@ def _steps_between(edges: Times, source: StepSource) -> Steps | None:
     )
 
 
-def _without_stub_or_warm_up(steps: Steps, worked: Times, has_schedule: bool) -> Steps:
+def _trimmed_steps(steps: Steps, worked: Times, has_schedule: bool) -> Steps:
+    """Leaves out a last step that is a stub, and a first that is warm-up."""
     lengths = steps.ends - steps.starts
     if len(lengths) > 1:
         before, by_end = np.searchsorted(worked, [steps.starts[-1], steps.ends[-1]])
@@ -225,10 +221,9 @@ class Phases:
             "reduce": self.host_collectives - operators.covered()
             if self.host_collectives
             else NEVER,
-            "backward": self.backward.covered(_DISPATCH_NS)
-            | self._named_ranges("backward", operators),
+            "backward": self.backward.covered(_DISPATCH_NS) | self._ranges("backward", operators),
             "update": self._updating(),
-            "forward": self._running_model(operators) | self._named_ranges("forward", operators),
+            "forward": self._running_model(operators) | self._ranges("forward", operators),
             "between": self.window,
         }
         phases, left = {}, self.window
@@ -243,7 +238,7 @@ class Phases:
         launching = self._launches.covered(_DISPATCH_NS)
         return launching | operators.during(self._launches.covered()).covered(_DISPATCH_NS)
 
-    def _named_ranges(self, word: str, operators: Spans) -> Intervals:
+    def _ranges(self, word: str, operators: Spans) -> Intervals:
         """Returns the ranges so named, without any long pause on a GPU, which may be a loader."""
         ranges = self.host.of(Role.ANNOTATION).named(f"(?i){word}").covered()
         return ranges & operators.covered(_DISPATCH_NS) if ranges and self._launches else ranges
