@@ -6,7 +6,7 @@ from stoker.advisor.report.sizing import OptionName, Sizing, StorageOption
 from stoker.advisor.storage.sizing import DRIVE_BYTES, MAX_DRIVES
 from stoker.advisor.units import amount, counted, number, rate
 
-# From the vendors' guidance, cited in docs/sizing.md.
+# From the vendors' guidance, cited in docs/storage.md.
 PREFIX_READS_PER_S = 5500
 CONNECTION_BYTES_PER_S = 85e6
 FIRST_BYTE_S = 0.1
