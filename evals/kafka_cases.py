@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 
-from stoker.advisor.report.kafka import KafkaLimit
+from stoker.advisor.report.stream import KafkaLimit
 from stoker.evals.cases import Case
 from stoker.evals.workloads.kafka_cluster import MockCluster
 

@@ -6,8 +6,7 @@ from stoker.advisor.capabilities.base import Context
 from stoker.advisor.capabilities.catalog.tuning import CompareArguments
 from stoker.advisor.capabilities.comparing_scores import compare_scores, scores_of
 from stoker.advisor.report import saved
-from stoker.advisor.report.comparison import Change, Comparison
-from stoker.advisor.report.schema import Loader, Report
+from stoker.advisor.report.schema import Change, Comparison, Loader, Report
 from stoker.tools.errors import UsageError
 
 _FIGURES = {

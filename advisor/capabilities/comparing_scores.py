@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import get_args
 
-from stoker.advisor.report.comparison import Change, Comparison, ScoreChange
-from stoker.advisor.report.schema import Report
+from stoker.advisor.report.schema import Change, Comparison, Report, ScoreChange
 from stoker.advisor.report.scores import CaseScore, Scores, Split
 from stoker.advisor.units import counted
 from stoker.tools.errors import UsageError

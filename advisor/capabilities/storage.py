@@ -9,7 +9,7 @@ from stoker.advisor.capabilities.catalog.storage import SizeArguments, StorageAr
 from stoker.advisor.folders import state_folder
 from stoker.advisor.report import saved
 from stoker.advisor.report.schema import Report
-from stoker.advisor.report.sizing import Workload
+from stoker.advisor.report.storage import Workload
 from stoker.advisor.storage.judge import judge
 from stoker.advisor.storage.measured import MeasuredJob, has_timed_steps, measured_job
 from stoker.advisor.storage.sizing_report import sizing_report

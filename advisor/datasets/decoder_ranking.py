@@ -6,8 +6,7 @@ from msgspec.structs import asdict
 
 from stoker.advisor.datasets.ranking import Rates
 from stoker.advisor.judging.fixes import Need
-from stoker.advisor.report.dataset import DecoderRace
-from stoker.advisor.report.names import title_of
+from stoker.advisor.report.dataset import DecoderRace, title_of
 from stoker.advisor.report.schema import PlanItem
 from stoker.advisor.units import counted, number
 from stoker.tools.evidence.decoders import DecoderRaceEvidence, Pace

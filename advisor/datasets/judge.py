@@ -14,8 +14,7 @@ from stoker.advisor.datasets import (
 from stoker.advisor.datasets.file_rules import Training
 from stoker.advisor.judging import judge as judging
 from stoker.advisor.judging.causes import Cause
-from stoker.advisor.report.dataset import Dataset
-from stoker.advisor.report.names import contents_of, title_of
+from stoker.advisor.report.dataset import Dataset, contents_of, title_of
 from stoker.advisor.report.schema import PlanItem, Report, Source
 from stoker.advisor.units import counted
 from stoker.tools.evidence.dataset import DatasetEvidence, Layout

@@ -5,8 +5,7 @@ from typing import NamedTuple
 from msgspec.structs import asdict
 
 from stoker.advisor.judging.fixes import Need
-from stoker.advisor.report.dataset import Race, shuffled_lap
-from stoker.advisor.report.names import title_of
+from stoker.advisor.report.dataset import Race, shuffled_lap, title_of
 from stoker.advisor.report.schema import PlanItem
 from stoker.tools.evidence.dataset import ORIGINAL, Cache, Lap, RaceEvidence
 

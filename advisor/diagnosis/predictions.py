@@ -11,7 +11,7 @@ from stoker.advisor.diagnosis.step_model import (
     costs_of,
 )
 from stoker.advisor.judging.judge import NOTABLE_SHARE
-from stoker.advisor.report.predictions import Limit, Prediction, Predictions
+from stoker.advisor.report.schema import Limit, Prediction, Predictions
 from stoker.advisor.report.text import place
 
 _HOURS_A_DAY = 24

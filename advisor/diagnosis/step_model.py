@@ -11,7 +11,7 @@ from stoker.advisor.diagnosis.dali_feed import DaliFeed
 from stoker.advisor.diagnosis.job import JobProfile
 from stoker.advisor.diagnosis.pipeline import Pipeline, WaitSplit
 from stoker.advisor.judging.judge import NOTABLE_SHARE
-from stoker.advisor.report.predictions import Limit
+from stoker.advisor.report.schema import Limit
 
 _MAX_WORKERS = 32
 # About what it costs the training process to receive one batch from a worker.

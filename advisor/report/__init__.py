@@ -1,1 +1,1 @@
-"""The report: its schema, its renderers and saved runs."""
+"""The report's types, and saved runs."""

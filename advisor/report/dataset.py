@@ -1,9 +1,24 @@
-"""The report's `dataset` section."""
+"""The report's `dataset` section, and what it calls each format and decoder."""
 
 from msgspec import Struct
 
+from stoker.advisor.units import amount, counted
 from stoker.tools.evidence.dataset import Cache, Entrant, Lap, Layout, RaceEvidence
 from stoker.tools.evidence.decoders import DecoderRaceEvidence
+
+_TITLES = {
+    "files": "Loose files",
+    "hdf5": "HDF5",
+    "lmdb": "LMDB",
+    "tfrecord": "TFRecord",
+    "webdataset": "WebDataset",
+    "pillow": "Pillow",
+    "torchvision": "torchvision",
+    "pillow_draft": "Pillow draft",
+    "opencv": "OpenCV",
+    "dali_cpu": "DALI CPU",
+    "dali_mixed": "DALI mixed",
+}
 
 
 class Recipe(Struct, frozen=True, kw_only=True):
@@ -27,7 +42,7 @@ class Race(RaceEvidence, frozen=True, kw_only=True):
 
 
 class DecoderRace(DecoderRaceEvidence, frozen=True, kw_only=True):
-    """Contenders are ranked, fastest first."""
+    """A race of image decoders, with its contenders ranked fastest first."""
 
     # Of those that gave near-equal pixels.
     fastest: str | None
@@ -47,6 +62,27 @@ class Dataset(Layout, frozen=True, kw_only=True):
 
 
 def shuffled_lap(entrant: Entrant, cache: Cache) -> Lap | None:
-    """The warm lap, or else the one before it, which is cold where that could be checked."""
+    """Returns the shuffled lap in that cache state. One of unknown state counts as cold."""
     laps = [lap for lap in entrant.laps if lap.order == "shuffled"]
     return min(laps, key=lambda lap: (lap.cache == "warm") != (cache == "warm"), default=None)
+
+
+def title_of(name: str) -> str:
+    """Returns the usual spelling of a format or a decoder."""
+    return _TITLES.get(name, name.capitalize())
+
+
+def contents_of(layout: Layout) -> str:
+    """Returns a data set's counts of files, samples and bytes, as a phrase."""
+    if layout.listed_files is None:
+        return "its files are not known"
+    about = {name: "about " * (name in layout.estimated) for name in ("samples", "total_bytes")}
+    files = counted(layout.listed_files, "live file" if layout.delta else "file")
+    parts = [files if layout.all_files_known else f"{files} listed"]
+    if layout.samples is not None and layout.format != "files":
+        parts.append(
+            about["samples"] + counted(layout.samples, "row" if layout.delta else "sample")
+        )
+    if layout.total_bytes is not None:
+        parts.append(about["total_bytes"] + amount(layout.total_bytes))
+    return ", ".join(parts)

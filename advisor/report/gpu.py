@@ -1,4 +1,4 @@
-"""The report's section on GPUs."""
+"""The report's `gpus` section, and how a GPU's samples are summed up for it."""
 
 import math
 from bisect import bisect_left
@@ -48,7 +48,7 @@ class _Span(NamedTuple):
 def summarize_gpu(
     record: GpuRecord, start_unix_s: float | None = None, end_unix_s: float | None = None
 ) -> Gpu:
-    """Sum up the samples taken within the window. `processes` covers the whole record."""
+    """Sums up the samples taken within the window. `processes` covers the whole record."""
     start_s = -math.inf if start_unix_s is None else start_unix_s
     end_s = math.inf if end_unix_s is None else end_unix_s
     samples = [sample for sample in record.samples if start_s <= sample.unix_s <= end_s]
@@ -77,7 +77,7 @@ def summarize_gpu(
 
 
 def _spans(samples: Sequence[GpuSample], start_s: float, end_s: float) -> list[_Span]:
-    """Each sample reaches halfway to its neighbours, and the outer two as far outwards."""
+    """Returns each sample's span: halfway to its neighbours, and as far beyond the outer two."""
     times_s = [sample.unix_s for sample in samples]
     if len(set(times_s)) < 2:
         return [_Span(place, place + 1, sample) for place, sample in enumerate(samples)]
@@ -90,6 +90,7 @@ def _spans(samples: Sequence[GpuSample], start_s: float, end_s: float) -> list[_
 def _mean(
     spans: Iterable[_Span], field: str, start_s: float = -math.inf, end_s: float = math.inf
 ) -> float | None:
+    """Returns a field's mean between two times, with each sample weighted by its span."""
     total = covered_s = 0.0
     for span in spans:
         if (value := getattr(span.sample, field)) is None:

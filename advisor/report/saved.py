@@ -17,12 +17,15 @@ import msgspec
 from stoker.advisor.folders import data_folder
 from stoker.advisor.redaction import redacted
 from stoker.advisor.report.schema import FORMAT, Report, SavedRun
+from stoker.advisor.report.text import shortened
+from stoker.advisor.units import counted
 from stoker.tools.errors import StokerError
 from stoker.tools.evidence.job import JobEvidence
 
 REPORT_FILE = "report.json"
 EVIDENCE_FILE = "evidence.json.gz"
 _MAX_REPORT_BYTES = 50_000_000
+_SUBJECT_CHARS = 80
 
 
 def _runs_folder() -> Path:
@@ -34,6 +37,8 @@ def encode_report(report: Report) -> bytes:
 
 
 def decode_report(content: bytes, name: str) -> Report:
+    """Returns the report in JSON `content`. Errors call it `name`."""
+
     class Version(msgspec.Struct):
         format: int
 
@@ -46,7 +51,7 @@ def decode_report(content: bytes, name: str) -> Report:
 
 
 def save(report: Report, evidence: JobEvidence | None = None) -> Report:
-    """Returns the report with its ID. A run that cannot be saved is still reported."""
+    """Saves the report, and returns it with its ID. If that fails, it gains a gap instead."""
     now = datetime.now().astimezone()
     saved = msgspec.structs.replace(
         redacted(report),
@@ -72,7 +77,7 @@ def save(report: Report, evidence: JobEvidence | None = None) -> Report:
 
 
 def list_runs() -> tuple[list[SavedRun], list[str]]:
-    """Newest first, and a message for each run that could not be read."""
+    """Returns the saved runs, newest first, and a message for each that cannot be read."""
     runs, problems = [], []
     for folder in _folders():
         try:
@@ -85,7 +90,7 @@ def list_runs() -> tuple[list[SavedRun], list[str]]:
                 id=folder.name,
                 created=report.created or "",
                 command=report.command,
-                job=_job_of(report),
+                job=_subject(report),
                 verdict=report.verdict,
                 input_wait_share=report.steps.input_wait_share if report.steps else None,
             )
@@ -93,25 +98,35 @@ def list_runs() -> tuple[list[SavedRun], list[str]]:
     return runs, problems
 
 
-def _job_of(report: Report) -> str | None:
+def _subject(report: Report) -> str | None:
+    """Returns what the run measured, for the list of runs."""
     if scores := report.scores:
         return f"eval {scores.suite}: {scores.passed} of {scores.total} passed"
-    if report.storage and report.storage.target:
+    if report.command == "storage" and report.storage:
         return f"storage {report.storage.target}"
     if report.job:
         return shlex.join(report.job.command)
-    return report.summary and f"{report.command}: {report.summary.split('. ')[0].rstrip('.')}"
+    if report.dataset:
+        return report.dataset.path
+    if report.stream:
+        return report.stream.url
+    if report.sizing:
+        return counted(report.sizing.workload.gpus, "GPU")
+    names = shlex.join(os.path.basename(source.path) for source in report.sources)
+    return shortened(names, _SUBJECT_CHARS) or None
 
 
-def newest(suits: Callable[[Report], object]) -> Report | None:
+def newest(is_wanted: Callable[[Report], object]) -> Report | None:
+    """Returns the newest readable saved run that is wanted, if any."""
     for folder in _folders():
         with suppress(StokerError):
-            if suits(report := open_report(str(folder))):
+            if is_wanted(report := open_report(str(folder))):
                 return report
     return None
 
 
 def load(name: str) -> Report:
+    """Returns the saved run whose ID starts with `name`, or the newest for "last"."""
     folders = _folders()
     matches = folders[:1] if name == "last" else [f for f in folders if f.name.startswith(name)]
     if len(matches) != 1:
@@ -121,7 +136,10 @@ def load(name: str) -> Report:
 
 
 def open_report(name: str, last_that: Callable[[Report], object] | None = None) -> Report:
-    """From a JSON file, or else from a saved run. `last_that` lets "last" pass over other kinds."""
+    """Returns the report in the JSON file or saved run `name`.
+
+    With `last_that`, "last" means the newest run that it accepts, if there is one.
+    """
     if name == "last" and last_that and (found := newest(last_that)):
         return found
     path = Path(os.path.expanduser(name))
@@ -139,7 +157,7 @@ def open_report(name: str, last_that: Callable[[Report], object] | None = None) 
 
 
 def proven_diff(report: Report) -> tuple[Path, str]:
-    """The diff that a tuning proved, and the folder in which it applies."""
+    """Returns the folder in which a tuning's diff applies, and the diff. Raises if it has none."""
     if (diff := tuned_diff(report)) and report.job:
         return Path(report.job.cwd), diff
     if report.command == "tune":
@@ -166,7 +184,7 @@ def read_evidence(folder: Path) -> JobEvidence:
 
 
 def _folders() -> list[Path]:
-    """Newest first. An ID's local time would not tell that across time zones."""
+    """Returns the runs' folders, newest first. IDs hold local time, so they do not sort."""
     return sorted(_runs_folder().glob("[0-9]*/"), key=_saved_at, reverse=True)
 
 

@@ -1,16 +1,13 @@
-"""The one envelope that every command returns. Shares run from 0 to 1; None is not measured."""
+"""The report that every command returns. Shares run from 0 to 1; None is not measured."""
 
 from typing import Literal
 
 from msgspec import Struct
 
-from stoker.advisor.report.comparison import Comparison
 from stoker.advisor.report.dataset import Dataset
 from stoker.advisor.report.gpu import Gpu
-from stoker.advisor.report.predictions import Predictions
 from stoker.advisor.report.scores import Scores
-from stoker.advisor.report.sizing import Sizing
-from stoker.advisor.report.storage import Storage
+from stoker.advisor.report.storage import Sizing, Storage
 from stoker.advisor.report.stream import Stream
 from stoker.advisor.report.trace import Trace
 from stoker.advisor.report.tuning import Tuning
@@ -21,6 +18,9 @@ FORMAT = 1
 Verdict = Literal["input", "communication", "host", "compute", "hang", "unknown"]
 Group = Literal["input", "communication", "host", "compute"]
 Setting = int | bool | str | None
+Limit = Literal[
+    "model", "making batches", "storage", "Kafka", "CPU cores", "host code", "communication"
+]
 
 
 class Location(Struct, frozen=True, kw_only=True):
@@ -33,7 +33,7 @@ class Location(Struct, frozen=True, kw_only=True):
 
 
 class Steps(Struct, frozen=True, kw_only=True):
-    """Training batches past warm-up. With ranks, those of the rank that waits most for input."""
+    """The training steps past warm-up, of the rank that waits most for input."""
 
     count: int | None
     mean_ms: float | None
@@ -88,6 +88,8 @@ class Finding(Struct, frozen=True, kw_only=True):
     cost_share: float | None = None
     # Read from a script, and not measured.
     suspected: bool = False
+    # A hang, a crash or wrong data, present or coming: it matters whatever time it costs.
+    urgent: bool = False
 
 
 class PlanItem(Struct, frozen=True, kw_only=True):
@@ -118,7 +120,8 @@ class Loader(Struct, frozen=True, kw_only=True):
     role: Literal["training", "other"]
     dataset: str
     iterable: bool | None
-    library: Literal["torch", "dali", "tf.data"] = "torch"
+    # The loading library's name, such as "torch" or "tf.data".
+    library: str = "torch"
     settings: dict[str, Setting]
     location: Location | None
     batches: int | None
@@ -137,7 +140,7 @@ class Rank(Struct, frozen=True, kw_only=True):
 
 
 class Resources(Struct, frozen=True, kw_only=True):
-    """The job's whole process tree on this machine."""
+    """What the job's whole process tree used on this machine."""
 
     usable_cores: float | None
     busy_cores: float | None
@@ -187,6 +190,56 @@ class SavedRun(Struct, frozen=True, kw_only=True):
 class Source(Struct, frozen=True, kw_only=True):
     path: str
     kind: str
+
+
+class Prediction(Struct, frozen=True, kw_only=True):
+    change: str
+    speedup: float
+    basis: Literal["measured", "predicted"] = "predicted"
+    # What would set the pace then.
+    next_limit: Limit | None = None
+    # Of each 24 hours that the job now runs. Money is in the price's currency.
+    gpu_hours_saved_per_day: float
+    money_saved_per_day: float | None = None
+
+
+class Predictions(Struct, frozen=True, kw_only=True):
+    # One for each rank.
+    gpus: int
+    gpu_hour_price: float | None = None
+    changes: list[Prediction]
+
+
+class Change(Struct, frozen=True, kw_only=True):
+    # A field of the report, such as "steps.mean_ms".
+    field: str
+    before: float | str | None
+    after: float | str | None
+
+
+class ScoreChange(Struct, frozen=True, kw_only=True):
+    """How two evaluations differ on one split, over the unchanged cases that both scored."""
+
+    split: str
+    paired: int
+    before_share: float
+    after_share: float
+    # The IDs of the cases.
+    better: list[str]
+    worse: list[str]
+    # Of a two-sided sign test: how often chance alone is this lopsided.
+    p_value: float
+
+
+class Comparison(Struct, frozen=True, kw_only=True):
+    before: str
+    after: str
+    # Old time over new, for each sample where both batch sizes are known, else for each step.
+    speedup: float | None
+    changes: list[Change]
+    causes_gone: list[str]
+    causes_new: list[str]
+    scores: list[ScoreChange] = []
 
 
 class Report(Struct, frozen=True, kw_only=True):

@@ -23,7 +23,7 @@ class CaseScore(Struct, frozen=True, kw_only=True):
 
 
 class Unscored(Struct, frozen=True, kw_only=True):
-    """A try that says nothing of the contender: skipped if the machine lacks what it needs."""
+    """A try with no score: it ended in an error, or the machine lacks what it needs."""
 
     id: str
     contender: str
@@ -32,7 +32,7 @@ class Unscored(Struct, frozen=True, kw_only=True):
 
 
 class Mean(Struct, frozen=True, kw_only=True):
-    """Over the cases to which it applies, each with the same weight however often it was tried."""
+    """A check's or figure's mean over the cases that it applies to, each weighted equally."""
 
     mean: float
     cases: int
@@ -45,7 +45,7 @@ class Confusion(Struct, frozen=True, kw_only=True):
 
 
 class Standing(Struct, frozen=True, kw_only=True):
-    """One contender on one split."""
+    """One contender's scores on one split."""
 
     contender: str
     split: Split | Literal["all"]
@@ -62,7 +62,7 @@ class Standing(Struct, frozen=True, kw_only=True):
 
 
 class Scores(Struct, frozen=True, kw_only=True):
-    """`passed`, `total` and `cases` are those of `contender`, the one under test."""
+    """The results of one suite. `passed`, `total` and `cases` are those of `contender`."""
 
     passed: int
     total: int

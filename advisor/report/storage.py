@@ -1,11 +1,12 @@
-"""The report's `storage` section."""
+"""The report's `storage` and `sizing` sections, and what they call each storage and read."""
 
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from stoker.advisor.units import block, number, rate
 from stoker.tools.evidence.storage import (
     SMALL_FILE_BYTES,
     CacheDisk,
@@ -19,6 +20,8 @@ from stoker.tools.evidence.storage import (
 _LEAST_SAMPLE_FILES = 32
 # Each shard may have a few indexes and tables of statistics beside it.
 _MOST_SHARD_SHARE = 0.1
+Access = Literal["files", "shards", "random"]
+OptionName = Literal["object storage", "parallel file system", "local NVMe cache"]
 
 
 class StorageTest(Struct, frozen=True, kw_only=True):
@@ -90,7 +93,7 @@ class Storage(Struct, frozen=True, kw_only=True):
 
 
 def points(tests: Sequence[StorageTest], sweep: Sweep) -> list[StorageTest]:
-    """The tests of one sweep, the fewest readers first."""
+    """Returns the tests of one sweep, the fewest readers first."""
     found: dict[int, StorageTest] = {}
     for test in tests:
         alike = (test.pattern, test.block_bytes) == (sweep.pattern, sweep.block_bytes)
@@ -100,7 +103,7 @@ def points(tests: Sequence[StorageTest], sweep: Sweep) -> list[StorageTest]:
 
 
 def matching_sweep(demand: Demand, storage: Storage) -> Sweep | None:
-    """The sweep whose reads are most like the job's."""
+    """Returns the sweep whose reads are most like the job's."""
     sample_bytes = demand.bytes_per_s / demand.samples_per_s
     if demand.pattern == "sequential" or sample_bytes > SMALL_FILE_BYTES:
         alike = [sweep for sweep in storage.sweeps if sweep.pattern == "sequential"]
@@ -114,7 +117,121 @@ def matching_sweep(demand: Demand, storage: Storage) -> Sweep | None:
 
 
 def holds_loose_samples(contents: Contents) -> bool:
+    """Returns whether a folder holds a file for each sample, rather than shards."""
     return (
         contents.files >= _LEAST_SAMPLE_FILES
         and contents.shard_files < _MOST_SHARD_SHARE * contents.files
     )
+
+
+class Kind(NamedTuple):
+    name: str
+    guide: str
+    remote: bool
+
+
+KINDS: dict[StorageKind, Kind] = {
+    "local": Kind("a local disk", "storage-bandwidth", False),
+    "overlay": Kind("a container's overlay", "storage-bandwidth", False),
+    "memory": Kind("a RAM disk", "storage-bandwidth", False),
+    "nfs": Kind("NFS", "nfs-and-fuse", True),
+    "lustre": Kind("Lustre", "parallel-file-systems", True),
+    "gpfs": Kind("GPFS", "parallel-file-systems", True),
+    "wekafs": Kind("WekaFS", "parallel-file-systems", True),
+    "network": Kind("a network file system", "nfs-and-fuse", True),
+    "bucket_mount": Kind("a bucket mounted through FUSE", "nfs-and-fuse", True),
+    "fuse": Kind("a FUSE mount", "nfs-and-fuse", True),
+    "object_store": Kind("an object store", "object-storage", True),
+    "other": Kind("an unrecognised file system", "storage-bandwidth", False),
+}
+
+
+def read_name(test: StorageTest | Sweep) -> str:
+    """Returns a name for the kind of read, such as "random 4 KiB"."""
+    if test.pattern == "files" or not test.block_bytes:
+        return "whole files" if test.pattern == "files" else test.pattern
+    return f"{test.pattern} {block(test.block_bytes)}"
+
+
+def speed(test: StorageTest) -> str:
+    """Returns a test's rate: in bytes if it is sequential, else in reads or files."""
+    if test.pattern == "sequential":
+        return rate(test.bytes_per_s or 0)
+    noun = "files" if test.pattern == "files" else "reads"
+    return f"{number(test.reads_per_s or 0)} {noun}/s"
+
+
+class Workload(Struct, frozen=True, kw_only=True):
+    """The job that storage was sized for. None is not known."""
+
+    gpus: int
+    gpus_per_node: int
+    sample_bytes: float
+    # For one GPU.
+    batch: int
+    # With free input.
+    step_ms: float
+    access: Access
+    dataset_bytes: float | None = None
+    sample_cpu_ms: float | None = None
+    # For one GPU.
+    workers: int | None = None
+    # For one node.
+    cache_bytes: float | None = None
+    # What the shared storage gives the whole cluster.
+    supply_bytes_per_s: float | None = None
+    # The share of the time that the GPUs must compute.
+    utilization_share: float | None = None
+
+
+class Shards(Struct, frozen=True, kw_only=True):
+    # The least that gives each loader worker one.
+    readers: int
+    count: int | None
+    size_bytes: float | None
+
+
+class CacheSize(Struct, frozen=True, kw_only=True):
+    node_bytes: float
+    # Each node keeps reading its own part of the data, and shuffles within it.
+    pinned_hit_share: float
+    # All samples are dealt out afresh each epoch: to a cache that never evicts, and to an LRU one.
+    reshuffled_hit_share: float
+    reshuffled_lru_hit_share: float
+    # To fetch each node's own part; and to fill every cache, as reshuffled hits need.
+    warm_up_s: float
+    reshuffled_warm_up_s: float | None = None
+
+
+class StorageOption(Struct, frozen=True, kw_only=True):
+    name: OptionName
+    fit: Literal["good", "strained", "unknown"]
+    needs: str
+    reason: str
+
+
+class Formula(Struct, frozen=True, kw_only=True):
+    figure: str
+    # The formula, then the same with this workload's numbers.
+    working: str
+
+
+class Sizing(Struct, frozen=True, kw_only=True):
+    # For the whole cluster, with no headroom.
+    read_bytes_per_s: float
+    node_read_bytes_per_s: float
+    gpu_read_bytes_per_s: float
+    # What just reaches the workload's `utilization_share`.
+    least_read_bytes_per_s: float | None
+    samples_per_s: float
+    reads_per_s: float
+    opens_per_s: float | None
+    nodes: int
+    loader_cores_per_gpu: float | None
+    epoch_s: float | None
+    shards: Shards
+    cache: CacheSize | None
+    workload: Workload
+    options: list[StorageOption] = []
+    formulas: list[Formula] = []
+    assumptions: list[str] = []

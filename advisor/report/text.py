@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # --help has no use for it
@@ -19,7 +20,14 @@ def shortened(text: str, most_chars: int) -> str:
     return text if len(text) <= most_chars else f"{text[: most_chars - 1]}…"
 
 
+def first_few(names: Sequence[str], most: int) -> str:
+    """Returns at most `most` names, and then a count of the others."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
 def place(location: "Location | None") -> str:
+    """Returns FILE:LINE without the folder, or "library code" for no location."""
     if location is None:
         return "library code"
     return f"{os.path.basename(location.file)}:{location.line}"

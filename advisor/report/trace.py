@@ -49,7 +49,7 @@ class TraceGap(Struct, frozen=True, kw_only=True):
 
 
 class TraceDevice(Struct, frozen=True, kw_only=True):
-    """Its kernels are those of the whole file."""
+    """One GPU in a trace. Its kernel figures cover the whole file, not only the window."""
 
     rank: int | None
     index: int
@@ -61,7 +61,7 @@ class TraceDevice(Struct, frozen=True, kw_only=True):
 
 
 class Trace(Struct, frozen=True, kw_only=True):
-    """The lists after `shown_rank` are of that rank alone, costliest first."""
+    """What traces show. The lists after `shown_rank` are of that rank, costliest first."""
 
     # The report's `steps`, with its device busy share, came from a trace and not from NVML.
     gave_steps: bool = False

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 
 import msgspec
 
-from stoker.advisor.report.names import KINDS, read_name, speed
 from stoker.advisor.report.schema import Report
-from stoker.advisor.report.storage import Demand, Storage, matching_sweep
+from stoker.advisor.report.storage import KINDS, Demand, Storage, matching_sweep, read_name, speed
 from stoker.advisor.storage.demand import demand_of, stopped_short
 from stoker.advisor.storage.measured import MeasuredJob
 from stoker.advisor.storage.rules import conclude

@@ -2,7 +2,7 @@
 
 import math
 
-from stoker.advisor.report.sizing import OptionName, Sizing, StorageOption
+from stoker.advisor.report.storage import OptionName, Sizing, StorageOption
 from stoker.advisor.storage.sizing import DRIVE_BYTES, MAX_DRIVES
 from stoker.advisor.units import amount, counted, number, rate
 

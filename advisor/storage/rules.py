@@ -6,15 +6,17 @@ from collections.abc import Iterator
 from stoker.advisor.judging.causes import Cause
 from stoker.advisor.judging.fixes import FixKind, Need, Ways, alternatives
 from stoker.advisor.judging.judge import Diagnosis, judge
-from stoker.advisor.report.names import KINDS, read_name, speed
 from stoker.advisor.report.schema import Finding, PlanItem
 from stoker.advisor.report.storage import (
+    KINDS,
     Demand,
     Storage,
     Sweep,
     holds_loose_samples,
     matching_sweep,
     points,
+    read_name,
+    speed,
 )
 from stoker.advisor.storage.demand import (
     readers_needed,

@@ -2,7 +2,7 @@
 
 import math
 
-from stoker.advisor.report.sizing import CacheSize, Shards, Sizing, Workload
+from stoker.advisor.report.storage import CacheSize, Shards, Sizing, Workload
 
 # Streams and large samples are fetched in ranges of this size.
 RANGE_BYTES = 8 * 2**20

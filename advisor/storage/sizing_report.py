@@ -9,7 +9,7 @@ from stoker.advisor.judging.causes import Cause
 from stoker.advisor.judging.fixes import FixKind, Need, Ways, alternatives
 from stoker.advisor.judging.judge import Diagnosis, judge
 from stoker.advisor.report.schema import Finding, PlanItem, Report
-from stoker.advisor.report.sizing import Formula, Sizing, Workload
+from stoker.advisor.report.storage import Formula, Sizing, Workload
 from stoker.advisor.storage import options
 from stoker.advisor.storage.sizing import RANGE_BYTES, USUAL_WORKERS, size_cluster
 from stoker.advisor.units import amount, block, counted, duration, number, rate

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from stoker.advisor.judging.causes import Cause
 from stoker.advisor.judging.fixes import FixKind, Need
 from stoker.advisor.judging.judge import NOTABLE_SHARE, Diagnosis
-from stoker.advisor.report.kafka import KafkaLimit, KafkaStream
 from stoker.advisor.report.schema import Finding, PlanItem
+from stoker.advisor.report.stream import KafkaLimit, KafkaStream
 from stoker.advisor.report.text import place
 from stoker.advisor.streams.kafka_job import ConsumingJob
 from stoker.advisor.streams.kafka_topic import AUTO_COMMIT_S, IN_FLIGHT_S, GroupProgress

@@ -6,9 +6,8 @@ from msgspec.structs import replace
 
 from stoker.advisor.judging.causes import Cause
 from stoker.advisor.judging.judge import Diagnosis, judge
-from stoker.advisor.report.kafka import KafkaJob, KafkaStream
 from stoker.advisor.report.schema import Finding, PlanItem, Report
-from stoker.advisor.report.stream import Stream
+from stoker.advisor.report.stream import KafkaJob, KafkaStream, Stream
 from stoker.advisor.streams.kafka_job import (
     ConsumingJob,
     poll_interval,

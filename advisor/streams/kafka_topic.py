@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
-from stoker.advisor.report.kafka import KafkaPartition, KafkaStream
+from stoker.advisor.report.stream import KafkaPartition, KafkaStream
 from stoker.tools.evidence.kafka import Offsets, TopicEvidence
 
 # Clients commit every 5 s by default. This allows for a late one.

@@ -8,9 +8,8 @@ from msgspec.structs import replace
 from stoker.advisor.judging.causes import Cause
 from stoker.advisor.judging.fixes import FixKind, Need
 from stoker.advisor.judging.judge import NOTABLE_SHARE, Diagnosis, judge
-from stoker.advisor.report.data_service import DataService, ServiceDemand
 from stoker.advisor.report.schema import Finding, PlanItem, Report, Setting
-from stoker.advisor.report.stream import Stream
+from stoker.advisor.report.stream import DataService, ServiceDemand, Stream
 from stoker.advisor.storage.measured import MeasuredJob
 from stoker.advisor.units import counted, duration, number, rate, size
 from stoker.tools.evidence.data_service import ServiceEvidence, Tally

@@ -10,7 +10,7 @@ from rich.text import Text
 from stoker.advisor.report.gpu import Gpu
 from stoker.advisor.report.schema import Report, Resources, StepTime
 from stoker.advisor.units import counted, duration
-from stoker.advisor.views.gpu import BARS
+from stoker.advisor.views.job import BARS
 
 _METER_CELLS = 20
 _LISTED_GPUS = 2

@@ -7,8 +7,7 @@ from stoker.advisor.tui.charts import history_views, use_view
 from stoker.advisor.views import brief
 from stoker.advisor.views.blocks import Headline
 from stoker.advisor.views.export import report_view
-from stoker.advisor.views.terminal import draw, spaced
-from stoker.advisor.views.wrapping import Folded
+from stoker.advisor.views.terminal import Folded, draw, spaced
 
 # With its title, meters and hint, a card then fits a screen of 80x24.
 _CARD_LINES = 15

@@ -16,10 +16,9 @@ from textual.widgets import Footer, Static
 from stoker.advisor.capabilities.catalog.tuning import TUNE
 from stoker.advisor.report.schema import Report
 from stoker.advisor.tui.digest import headline
-from stoker.advisor.views.advice import plan_blocks
 from stoker.advisor.views.blocks import Entries, Entry
-from stoker.advisor.views.terminal import STYLES, draw, plain, spaced
-from stoker.advisor.views.wrapping import Folded, Prose
+from stoker.advisor.views.job import plan_blocks
+from stoker.advisor.views.terminal import STYLES, Folded, Prose, draw, plain, spaced
 
 _DIFF_STYLES = {"+++": "bold", "---": "bold", "@@": "cyan", "+": "green", "-": "red"}
 

@@ -1,4 +1,4 @@
-"""What a section of a report is made of, whether it goes to a terminal, Markdown or HTML.
+"""The blocks that a report is laid out in, for a terminal, Markdown and HTML alike.
 
 Every string is plain text. Each renderer escapes it for its own medium.
 """
@@ -64,7 +64,7 @@ class Field(NamedTuple):
 
 
 class Fields(NamedTuple):
-    """Texts that hang from their labels."""
+    """Rows of text, each indented under its label."""
 
     title: str
     rows: Sequence[Field]
@@ -112,14 +112,14 @@ class Breakdown(NamedTuple):
 
 
 class Shares(NamedTuple):
-    """For each label, a step split into the four groups."""
+    """A stacked bar for each label, which splits a step into the four groups."""
 
     title: str
     rows: Sequence[tuple[str, Mapping[str, float]]]
 
 
 class Series(NamedTuple):
-    """Columns over time: each one's whole height, and the part of it that is a loss."""
+    """A column chart over time. Each column has its height, and the part of it that is lost."""
 
     title: str
     unit: str
@@ -141,7 +141,7 @@ ForFiles = Shares | Series | Appendix
 
 
 class ByMedium(NamedTuple):
-    """What a file holds whole, and a terminal has less room for."""
+    """A choice of blocks: one for files, and one, often shorter, for a terminal."""
 
     in_files: Content | ForFiles | None
     in_terminal: Content | None

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from stoker.advisor.report.schema import Finding, Report
 from stoker.advisor.report.text import printable, shortened
 from stoker.advisor.units import counted
-from stoker.advisor.views import advice, job, readings, trace
+from stoker.advisor.views import job, readings
 from stoker.advisor.views.blocks import Block, Code, Field, Fields, Headline, Notes, Table, Together
 from stoker.advisor.views.terminal import line_count
 
@@ -27,15 +27,6 @@ _LABEL_CHARS = 6
 _FAIR_LINES = 4
 _LATER_FIX_CHARS = 68
 _CUT_LINES = (1, 2, 3, 4, 6, 10)
-# Hangs, crashes and wrong data, which matter whatever time they cost.
-_BREAKING_CAUSES = (
-    "deadlock",
-    "duplicated_samples",
-    "file_descriptors",
-    "misplaced_cache",
-    "shared_memory",
-    "worker_killed",
-)
 _CHANGED_LINE = re.compile(r"(?!--- a/)[-+]")
 
 
@@ -49,6 +40,8 @@ class _Turn(IntEnum):
 
 @dataclass
 class _Slot:
+    """One thing to say, in several forms, shortest first."""
+
     forms: Sequence[Sequence[Block]]
     turn: _Turn = _Turn.NEEDED
     # What it lists, if anything. A form then has a block for each one that it shows.
@@ -63,7 +56,7 @@ class _Slot:
 
     @cached_property
     def heights(self) -> list[int]:
-        """The lines that each form takes, up to the first that could never fit."""
+        """The number of lines of each form, up to the first that could never fit."""
         first, longer = _lines(self.forms[0]), map(_lines, self.forms[1:])
         return [first, *takewhile(lambda lines: lines < MOST_LINES, longer)]
 
@@ -87,6 +80,7 @@ def _lines(blocks: Sequence[Block]) -> int:
 
 
 def _fitted(slots: list[_Slot], most_lines: int) -> list[_Slot]:
+    """Chooses each slot's form, so that together they take at most `most_lines`."""
     room = most_lines - sum(slot.heights[0] for slot in slots)
     for turn, limit in [(_Turn.NEEDED, _FAIR_LINES), *((turn, most_lines) for turn in _Turn)]:
         for slot in sorted((each for each in slots if each.turn <= turn), key=lambda s: s.turn):
@@ -109,7 +103,7 @@ def _slots(report: Report, most_fixes: int) -> Iterator[_Slot]:
     if report.breakdown:
         yield _Slot([[], [job.step(report)._replace(slices=[])]], _Turn.SPARE)
     if report.trace and not report.verdict:
-        yield _trace_tables(list(trace.blocks(report.trace)))
+        yield _trace_tables(list(readings.trace_blocks(report.trace)))
     yield from _finding_slots(report)
     yield from _fix_slots(report, most_fixes)
     taken = map(readings.columns_taken, report.readings.columns if report.readings else [])
@@ -119,7 +113,7 @@ def _slots(report: Report, most_fixes: int) -> Iterator[_Slot]:
 
 def _finding_slots(report: Report) -> Iterator[_Slot]:
     def row(label: str, finding: Finding) -> Field:
-        entry = advice.finding(finding, None)
+        entry = job.finding_entry(finding, None)
         # The verdict of a hang has said it already.
         text = "" if entry.text == report.summary else entry.text
         return Field(label, text, entry.tone, entry.remark)
@@ -131,7 +125,7 @@ def _finding_slots(report: Report) -> Iterator[_Slot]:
     if guilty is not first:
         yield _list([row("Cause", first)], noun="finding")
     yield _list([row("Cause" if guilty is first else "Also", guilty)], noun="finding")
-    entry = advice.finding(guilty, job.folder_of(report))
+    entry = job.finding_entry(guilty, job.folder_of(report))
     if entry.place:
         # It is cut at its start, as the end of a path says the most.
         ends = _cuts(lambda text: _row(Field("", text[::-1], "mark")), entry.place[::-1])
@@ -140,16 +134,16 @@ def _finding_slots(report: Report) -> Iterator[_Slot]:
     if not entry.place:
         yield _list([Field("", note, "faint") for note in entry.notes], 0, turn=_Turn.SPARE)
     others = [each for each in report.findings[1:] if each is not guilty]
-    yield _list([row("Also", f) for f in others if f.cause in _BREAKING_CAUSES], 2, "finding")
-    if guilty.cause in _BREAKING_CAUSES:
-        slow = [row("Also", each) for each in others if each.cause not in _BREAKING_CAUSES]
+    yield _list([row("Also", f) for f in others if f.urgent], 2, "finding")
+    if guilty.urgent:
+        slow = [row("Also", each) for each in others if not each.urgent]
         yield _list(slow[:1], 0, "finding", _Turn.SPARE)
 
 
 def _fix_slots(report: Report, most_fixes: int) -> Iterator[_Slot]:
     if not report.plan:
         return
-    item, fixes = report.plan[0], list(map(advice.fix, report.plan))
+    item, fixes = report.plan[0], list(map(job.fix_entry, report.plan))
     rows = [
         Field(f"Fix {number}" if number > 1 else "Fix", fix.text, fix.tone, fix.remark)
         for number, fix in enumerate(fixes, 1)
@@ -173,7 +167,7 @@ def _fix_slots(report: Report, most_fixes: int) -> Iterator[_Slot]:
 
 
 def _diff(diff: str) -> _Slot:
-    """Offers ever more of its changed lines, and at last the whole patch."""
+    """Returns a slot with ever more of a diff's changed lines, and at last the whole patch."""
     changed = list(filter(_CHANGED_LINE.match, diff.splitlines()))
     first = shortened(printable("".join(changed[:1])).expandtabs(), COLUMNS - 2)
     some = ["\n".join([*changed[:count], "…"]) for count in range(2, len(changed))[:MOST_LINES]]
@@ -184,7 +178,7 @@ def _diff(diff: str) -> _Slot:
 
 
 def _trace_tables(blocks: Sequence[Block]) -> _Slot:
-    """Offers a closer look's tables with ever more rows in each."""
+    """Returns a slot with a trace's tables, and ever more rows in each."""
     forms = [
         [b._replace(rows=b.rows[:count]) if isinstance(b, Table) else b for b in blocks]
         for count in range(1, MOST_LINES // 2)
@@ -197,7 +191,7 @@ def _trace_tables(blocks: Sequence[Block]) -> _Slot:
 def _list(
     rows: Sequence[Field], least: int = 1, noun: str = "", turn: _Turn = _Turn.NEEDED
 ) -> _Slot:
-    """Offers the first `least` rows, ever less cut, and then one more whole row at a time."""
+    """Returns a slot with the first `least` rows, ever less cut, and then ever more whole rows."""
     cuts = [_cut_rows(row) for row in rows[:least]]
     steps = range(max(map(len, cuts), default=1))
     forms = [[own[min(step, len(own) - 1)] for own in cuts] for step in steps]
@@ -227,6 +221,7 @@ def _cuts(block_of: Callable[[str], Block], text: str) -> list[Block]:
 
 
 def _left_out(report: Report, slots: Sequence[_Slot], whole: Sequence[Block]) -> str:
+    """Returns the last line, which counts what is not shown and says how to see it."""
     counts = {
         "failure": len(report.failures),
         "finding": len(report.findings),

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from stoker.advisor.report.dataset import Dataset, DecoderRace, Race, shuffled_lap
-from stoker.advisor.report.names import title_of
+from stoker.advisor.report.dataset import Dataset, DecoderRace, Race, shuffled_lap, title_of
 from stoker.advisor.units import amount, counted, duration, number, rate
 from stoker.advisor.views.blocks import Bar, Bars, Block, Notes, Table
 from stoker.tools.evidence.dataset import Entrant
@@ -151,7 +150,7 @@ def _delta_facts(table: DeltaTable) -> Iterator[tuple[str, str]]:
 
 
 def _growth_rates(growth: Growth) -> str:
-    """For a period no longer than the span that was seen."""
+    """Returns a table's growth, for a period no longer than the span that was seen."""
     period_s, period = next((each for each in _PERIODS if each[0] <= growth.span_s), _PERIODS[-1])
     parts = [
         f"{'-' if per_s < 0 else '+'}{words(abs(per_s) * period_s)}{noun}"

@@ -10,14 +10,14 @@ from stoker.advisor.report.saved import encode_report
 from stoker.advisor.report.schema import Report
 from stoker.advisor.views import terminal
 from stoker.advisor.views.layout import Detail, layout
-from stoker.advisor.views.wrapping import Folded
+from stoker.advisor.views.terminal import Folded
 from stoker.tools.errors import StokerError
 
 _WATCHING_COMMANDS = ("run", "attach", "tune", "demo")
 
 
 def print_report(report: Report, console: Console, detail: Detail) -> None:
-    """Prints it, leaving wide code and commands for the terminal to wrap, so that they copy."""
+    """Prints the report. The terminal wraps wide code and commands, so that they copy whole."""
     if report.id is None and report.command in _WATCHING_COMMANDS:
         detail = "full"  # it could not be saved, so what is not printed now is lost
     console.print(terminal.draw(layout(report, detail)), crop=False)

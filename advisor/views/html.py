@@ -1,4 +1,4 @@
-"""Blocks as one HTML page that loads nothing and runs nothing."""
+"""Draws blocks as one HTML page that loads nothing and runs nothing."""
 
 from collections.abc import Iterable
 from importlib.resources import files

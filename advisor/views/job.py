@@ -1,4 +1,4 @@
-"""What was measured of a job, and a report's small print, as blocks."""
+"""A job's time, processes, GPUs, findings and plan, and a report's small print, as blocks."""
 
 import os
 import re
@@ -6,14 +6,36 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import get_args
 
+from stoker.advisor.report.gpu import Gpu
 from stoker.advisor.report.saved import tuned_diff
-from stoker.advisor.report.schema import Group, Location, ProcessStack, Rank, Report, SavedRun
-from stoker.advisor.units import counted, duration, milliseconds, percent, size
+from stoker.advisor.report.schema import (
+    Finding,
+    Group,
+    Location,
+    PlanItem,
+    ProcessStack,
+    Rank,
+    Report,
+    SavedRun,
+)
+from stoker.advisor.report.text import first_few
+from stoker.advisor.units import (
+    counted,
+    duration,
+    gibibytes,
+    megabytes_per_s,
+    milliseconds,
+    or_missing,
+    percent,
+    size,
+)
 from stoker.advisor.views.blocks import (
     Block,
     Breakdown,
     ByMedium,
     Code,
+    Entries,
+    Entry,
     Field,
     Fields,
     Notes,
@@ -21,7 +43,9 @@ from stoker.advisor.views.blocks import (
     Shares,
     Slice,
     Table,
+    Tone,
 )
+from stoker.tools.evidence.gpu import GpuProcess
 from stoker.tools.evidence.processes import UNNAMED_DATASET
 
 _LIBRARY_FOLDER = re.compile(r".*/(site-packages|dist-packages|python3\.\d+)/")
@@ -33,6 +57,10 @@ _STAGES_IN_TERMINAL = 6
 _LEAST_SHARE_IN_TERMINAL = 0.02
 # With less of a wait than this, how a batch is made does not matter.
 _LEAST_INPUT_SHARE = 0.05
+_DATA_NOTES = {"verified": ", same data", "failed": ", NOT the same data", "unknown": ""}
+BARS = "▁▂▃▄▅▆▇█"
+_MISSING = "n/a"
+_SHOWN_PROCESSES = 6
 
 
 def folder_of(report: Report) -> str | None:
@@ -40,6 +68,7 @@ def folder_of(report: Report) -> str | None:
 
 
 def where(location: Location | None, cwd: str | None) -> str:
+    """Returns FILE:LINE, relative to `cwd` if the file is inside it."""
     if location is None:
         return ""
     inside = cwd and location.file.startswith(cwd.rstrip(os.sep) + os.sep)
@@ -100,14 +129,13 @@ def process_blocks(report: Report) -> Iterator[Block]:
 
 
 def stack_lines(stacks: Sequence[ProcessStack], cwd: str | None) -> Iterator[str]:
-    """Processes that stand in the same place are listed together."""
+    """Yields the stacks' lines, listing processes that stand in the same place together."""
     alike: dict[tuple[Location, ...], list[str]] = {}
     for stack in stacks:
         rank = "" if stack.rank is None else f"rank {stack.rank} "
         alike.setdefault(tuple(stack.frames), []).append(f"{rank}{stack.role} (PID {stack.pid})")
     for frames, names in list(alike.items())[:_SHOWN_STACKS]:
-        more = f" and {len(names) - 4} more" if len(names) > 4 else ""
-        yield f"{', '.join(names[:4])}{more}, innermost last:"
+        yield f"{first_few(names, 4)}, innermost last:"
         for frame in frames[-_SHOWN_FRAMES:]:
             at = _LIBRARY_FOLDER.sub("", where(frame, cwd))
             yield f"  {at} in {frame.function}"
@@ -152,10 +180,10 @@ def run_blocks(runs: Sequence[SavedRun]) -> Iterator[Block]:
 
 
 def _run_subject(run: SavedRun) -> str:
-    """A tuning and a plain run of one job must not look alike."""
+    """Returns a run's subject, with its command where a tuning could pass for a plain run."""
     if run.job is None:
         return run.command
-    is_plain = run.command == "run" or run.job.startswith((f"{run.command} ", f"{run.command}:"))
+    is_plain = run.command in ("run", "eval", "storage")  # the last two name their command
     return run.job if is_plain else f"{run.command}: {run.job}"
 
 
@@ -227,3 +255,124 @@ def _resource_lines(report: Report) -> Iterator[str]:
     if used.read_bytes_per_s is not None:
         facts.append(f"{size(used.read_bytes_per_s)}/s read")
     yield ", ".join(facts)
+
+
+def advice_blocks(report: Report) -> Iterator[Block]:
+    if report.findings:
+        yield Entries(
+            "Findings", [finding_entry(each, folder_of(report)) for each in report.findings]
+        )
+    yield from plan_blocks(report)
+
+
+def plan_blocks(report: Report) -> Iterator[Entries | Code]:
+    if report.plan:
+        yield Entries("Plan", list(map(fix_entry, report.plan)))
+    for number, item in enumerate(report.plan, 1):
+        if item.code:
+            yield Code(f"Code to start from, for item {number}", "python", item.code)
+
+
+def finding_entry(found: Finding, cwd: str | None) -> Entry:
+    rank = "" if found.rank is None else f", rank {found.rank}"
+    at = found.location
+    return Entry(
+        found.summary,
+        f"[{found.cause}{rank}]",
+        "faint",
+        place=f"{where(at, cwd)} in {at.function}" if at else "",
+        source=at.source if at else "",
+        notes=[" ".join(found.evidence)] if found.evidence else [],
+    )
+
+
+def fix_entry(item: PlanItem) -> Entry:
+    notes = [f"Risk: {item.risk}"] if item.risk else []
+    notes += [f"Guide: {', '.join(item.guides)}."] if item.guides else []
+    is_harmful = item.same_data == "failed"
+    gain = "It does NOT give the same data." if is_harmful else ""
+    if item.speedup:
+        gain = f"{item.speedup:.1f}x as fast ({item.basis}{_DATA_NOTES[item.same_data]})."
+    tone: Tone = "bad" if is_harmful else "good" if gain else "plain"
+    return Entry(item.action, gain, tone, diff=item.diff or "", notes=notes)
+
+
+def gpu_blocks(gpu: Gpu) -> Iterator[Block]:
+    name = f"GPU {gpu.index} {_without_escapes(gpu.name) if gpu.name else ''}".strip()
+    tones: dict[str, Tone] = {"Throttling": "warning"} if gpu.throttle_shares else {}
+    rows = [
+        Field(label, text, tones.get(label, "plain")) for label, text in _gpu_facts(gpu).items()
+    ]
+    busy = rows[0]._replace(remark="".join(map(_spark, gpu.utilization_timeline)), tone="mark")
+    read = [row for row in rows[1:] if _has_reading(row.text)]
+    yield ByMedium(Fields(name, rows), Fields(name, [busy, *read]))
+    columns = [None if s is None else (100 * s, 0.0) for s in gpu.utilization_timeline]
+    if any(columns):
+        yield Series(f"{name} over time", "%", columns, ("busy (blank if not measured)", None))
+
+
+def _gpu_facts(gpu: Gpu) -> dict[str, str]:
+    memory = _out_of(
+        or_missing(gibibytes, gpu.peak_memory_bytes), or_missing(gibibytes, gpu.memory_total_bytes)
+    )
+    power = _out_of(_whole(gpu.power_w, "W"), _whole(gpu.power_limit_w, "W"))
+    clock = _out_of(_whole(gpu.sm_clock_mhz, "MHz"), _whole(gpu.max_sm_clock_mhz, "MHz"))
+    rates = (gpu.pcie_rx_bytes_per_s, gpu.pcie_tx_bytes_per_s)
+    received, sent = (or_missing(megabytes_per_s, each) for each in rates)
+    return {
+        "Utilization": percent(gpu.utilization_share),
+        "SM activity": percent(gpu.sm_activity_share),
+        "Peak memory": memory,
+        "Power": f"{power}, peak temperature {_whole(gpu.peak_temperature_c, '°C')}",
+        "SM clock": clock,
+        "Throttling": _throttling(gpu.throttle_shares),
+        "PCIe": f"{received} in, {sent} out",
+        "Processes": _gpu_processes(gpu.processes),
+    }
+
+
+def _whole(value: float | None, unit: str) -> str:
+    return _MISSING if value is None else f"{value:.0f} {unit}"
+
+
+def _out_of(reading: str, limit: str) -> str:
+    return reading if limit == _MISSING else f"{reading} of {limit}"
+
+
+def _has_reading(text: str) -> bool:
+    """Returns whether a row holds a figure. The gaps say why the others are missing."""
+    return _MISSING not in text or any(map(str.isdigit, text))
+
+
+def _spark(share: float | None) -> str:
+    """Returns a share's bar, on a fixed scale so that a steady 10% does not look like 100%."""
+    return "·" if share is None else BARS[round(min(max(share, 0), 1) * (len(BARS) - 1))]
+
+
+def _throttling(shares: dict[str, float] | None) -> str:
+    if not shares:
+        return _MISSING if shares is None else "none"
+    reasons = [
+        f"{_without_escapes(reason).replace('_', ' ')} {percent(share)}"
+        for reason, share in shares.items()
+    ]
+    return f"{', '.join(reasons)} of the time"
+
+
+def _gpu_processes(processes: Sequence[GpuProcess] | None) -> str:
+    if not processes:
+        return _MISSING if processes is None else "none"
+    largest = sorted(processes, key=lambda process: -(process.memory_bytes or 0))
+    lines = [
+        f"{process.pid}  {_without_escapes(process.name)}  {_without_escapes(process.user)}  "
+        f"{or_missing(gibibytes, process.memory_bytes)}"
+        for process in largest[:_SHOWN_PROCESSES]
+    ]
+    if len(processes) > _SHOWN_PROCESSES:
+        lines.append(f"and {len(processes) - _SHOWN_PROCESSES} more")
+    return "\n".join(lines)
+
+
+def _without_escapes(text: str | None) -> str:
+    """Returns a name with "?" for control characters, which a loaded report may hold."""
+    return "".join(character if character.isprintable() else "?" for character in text or _MISSING)

@@ -4,28 +4,14 @@ from collections.abc import Iterator
 from typing import Literal
 
 from stoker.advisor.report.schema import Report
-from stoker.advisor.views import (
-    advice,
-    brief,
-    comparison,
-    dataset,
-    gpu,
-    job,
-    readings,
-    scores,
-    sizing,
-    storage,
-    stream,
-    trace,
-    tuning,
-)
+from stoker.advisor.views import brief, dataset, job, readings, scores, storage, stream, tuning
 from stoker.advisor.views.blocks import Block, ByMedium, Guide, Headline, Notes
 
 Detail = Literal["brief", "full"]
 
 
 def layout(report: Report, detail: Detail) -> list[Block]:
-    """Returns the report's blocks. One that is itself the answer is whole at either detail."""
+    """Returns the report's blocks. A report with no short form is whole at either detail."""
     whole = list(_whole(report))
     if detail == "brief" and _has_short_form(report):
         return [brief.report_in_short(report, whole)]
@@ -52,13 +38,15 @@ def _whole(report: Report) -> Iterator[Block]:
         yield ByMedium(Notes("Failures", report.failures), None)
     yield from job.time_blocks(report)
     # A diagnosis leads with its advice, and any other report with what was asked for.
-    for part in (advice.blocks, _sections) if report.verdict else (_sections, advice.blocks):
+    for part in (
+        (job.advice_blocks, _sections) if report.verdict else (_sections, job.advice_blocks)
+    ):
         yield from part(report)
     if report.predictions:
         yield from tuning.prediction_blocks(report.predictions)
     yield from job.process_blocks(report)
     for each in report.gpus:
-        yield from gpu.blocks(each)
+        yield from job.gpu_blocks(each)
     if report.runs:
         yield from job.run_blocks(report.runs)
     for hit in report.hits:
@@ -72,7 +60,7 @@ def _whole(report: Report) -> Iterator[Block]:
 def _sections(report: Report) -> Iterator[Block]:
     """Yields the sections that only some commands fill."""
     if report.trace:
-        yield from trace.blocks(report.trace)
+        yield from readings.trace_blocks(report.trace)
     if report.readings:
         yield from readings.blocks(report.readings)
     if report.storage:
@@ -84,8 +72,8 @@ def _sections(report: Report) -> Iterator[Block]:
     if report.scores:
         yield from scores.blocks(report.scores)
     if report.sizing:
-        yield from sizing.blocks(report.sizing)
+        yield from storage.sizing_blocks(report.sizing)
     if report.tuning:
         yield from tuning.blocks(report.tuning)
     if report.comparison:
-        yield from comparison.blocks(report.comparison)
+        yield from scores.comparison_blocks(report.comparison)

@@ -1,28 +1,11 @@
-"""Blocks as Markdown. Nothing in a user's text becomes a link, a tag or a heading."""
+"""Draws blocks as Markdown. Nothing in a user's text becomes a link, a tag or a heading."""
 
 import re
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 
 from stoker.advisor.report.text import printable
-from stoker.advisor.views.blocks import (
-    Appendix,
-    Bars,
-    Block,
-    Breakdown,
-    Code,
-    Content,
-    Entries,
-    Entry,
-    Fields,
-    ForFiles,
-    Guide,
-    Notes,
-    Series,
-    Shares,
-    Table,
-    in_files,
-)
+from stoker.advisor.views import blocks as b
 
 _BAR_CELLS = 20
 # An underscore inside a word, as in num_workers, means nothing to Markdown.
@@ -31,9 +14,9 @@ _MARKUP = re.compile(
 )
 
 
-def page(title: str, blocks: Iterable[Block]) -> bytes:
+def page(title: str, blocks: Iterable[b.Block]) -> bytes:
     parts = [f"# {_text(title)}"]
-    for block in in_files(blocks):
+    for block in b.in_files(blocks):
         parts += [f"## {_text(block.title)}", _body(block)]
     return ("\n\n".join(parts) + "\n").encode()
 
@@ -52,7 +35,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def _entry(number: int, entry: Entry) -> Iterator[str]:
+def _entry(number: int, entry: b.Entry) -> Iterator[str]:
     yield _text(f"{number}. {entry.text} {entry.remark}")
     if entry.place:
         yield _text(entry.place)
@@ -62,43 +45,43 @@ def _entry(number: int, entry: Entry) -> Iterator[str]:
     yield from map(_text, entry.notes)
 
 
-def _body(block: Content | ForFiles) -> str:
+def _body(block: b.Content | b.ForFiles) -> str:
     match block:
-        case Notes(bulleted=True):
+        case b.Notes(bulleted=True):
             return "\n".join(f"- {_text(line)}" for line in block.lines)
-        case Notes():
+        case b.Notes():
             return "\n\n".join(_text(line) for line in block.lines if line.strip())
-        case Table():
+        case b.Table():
             return _table(block.header, block.rows)
-        case Code():
+        case b.Code():
             return fenced(printable(block.text), block.language)
-        case Guide():
+        case b.Guide():
             return fenced(printable(block.markdown), "markdown")
-        case Fields():
+        case b.Fields():
             return _table(["", ""], [[row.label, f"{row.text} {row.remark}"] for row in block.rows])
-        case Entries():
+        case b.Entries():
             numbered = enumerate(block.entries, 1)
             return "\n\n".join(part for each in numbered for part in _entry(*each))
-        case Breakdown():
-            bar = [Shares("", [(block.facts or "step", block.shares)])] if block.shares else []
+        case b.Breakdown():
+            bar = [b.Shares("", [(block.facts or "step", block.shares)])] if block.shares else []
             return "\n\n".join([*map(_body, bar), _body(block.as_table())])
-        case Appendix():
+        case b.Appendix():
             return "\n\n".join(
                 f"### {_text(label)}\n\n{fenced(printable(text), 'text')}"
                 for label, text in block.texts
             )
-        case Bars():
+        case b.Bars():
             longest = max((bar.value for bar in block.bars), default=0) or 1
             rows = [
                 [bar.label, "█" * round(_BAR_CELLS * bar.value / longest), bar.text]
                 for bar in block.bars
             ]
             return _table(["", "", ""], rows)
-        case Shares():
+        case b.Shares():
             groups = list(block.rows[0][1])
             rows = [[label, *(f"{row[g]:.0%}" for g in groups)] for label, row in block.rows]
             return _table(["", *groups], rows)
-        case Series():
+        case b.Series():
             values = [whole for whole, _ in filter(None, block.columns)]
             figures = (min(values), statistics.median(values), max(values))
             row = [block.legend[0], *(f"{figure:.1f} {block.unit}" for figure in figures)]

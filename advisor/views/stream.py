@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator
 
-from stoker.advisor.report.data_service import DataService
-from stoker.advisor.report.kafka import KafkaJob, KafkaPartition, KafkaStream
-from stoker.advisor.report.stream import Stream
+from stoker.advisor.report.stream import DataService, KafkaJob, KafkaPartition, KafkaStream, Stream
 from stoker.advisor.units import amount, counted, duration, number, rate
 from stoker.advisor.views.blocks import Bar, Bars, Block, Notes, Table
 

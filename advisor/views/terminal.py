@@ -1,11 +1,18 @@
-"""Blocks, for a terminal. Users' text goes in as plain text, never as markup."""
+"""Draws blocks in a terminal. Users' text goes in as plain text, never as markup.
+
+A line of code that is too wide is left for the terminal to wrap, so that a copy of it is still one
+line. Rich's tables and Textual would cut such a line off, so there it must be `Folded`.
+"""
 
 import io
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
+from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.progress_bar import ProgressBar
 from rich.segment import Segment
@@ -14,27 +21,9 @@ from rich.table import Table as Grid
 from rich.text import Text
 
 from stoker.advisor.report.text import printable
-from stoker.advisor.views.blocks import (
-    Bars,
-    Block,
-    Breakdown,
-    ByMedium,
-    Code,
-    Content,
-    Entries,
-    Entry,
-    Fields,
-    ForFiles,
-    Guide,
-    Headline,
-    Notes,
-    Table,
-    Together,
-    Tone,
-)
-from stoker.advisor.views.wrapping import Prose, Verbatim
+from stoker.advisor.views import blocks as b
 
-STYLES: dict[Tone, str] = {
+STYLES: dict[b.Tone, str] = {
     "plain": "",
     "faint": "dim",
     "mark": "cyan",
@@ -47,13 +36,15 @@ _GROUP_MARKS = {"input": "█", "communication": "▓", "host": "▒", "compute"
 _ASCII_MARKS = {"input": "#", "communication": "=", "host": "+", "compute": "."}
 _STEP_CELLS = 76
 _BAR_CELLS = 20
+_COMMAND = re.compile(r"`[^`]+`")
+_WORD = re.compile(rf"(?:{_COMMAND.pattern}|\S)+")
 
 
-def draw(blocks: Iterable[Block]) -> Group:
+def draw(blocks: Iterable[b.Block]) -> Group:
     return spaced(map(_block, blocks))
 
 
-def line_count(blocks: Iterable[Block], columns: int) -> int:
+def line_count(blocks: Iterable[b.Block], columns: int) -> int:
     """Returns the lines that the blocks take, counting those that a terminal wraps."""
     console = Console(file=io.StringIO(), width=columns)
     lines = Segment.split_lines(console.render(draw(blocks)))
@@ -72,26 +63,27 @@ def code_view(text: str, language: str) -> RenderableType:
 
 
 def spaced(parts: Iterable[RenderableType | None]) -> Group:
+    """Returns the parts with an empty line between each two."""
     return Group(*[each for part in parts if part is not None for each in (Text(), part)][1:])
 
 
-def _block(block: Block | None) -> RenderableType | None:
-    if block is None or isinstance(block, ForFiles):
+def _block(block: b.Block | None) -> RenderableType | None:
+    if block is None or isinstance(block, b.ForFiles):
         return None
     match block:
-        case ByMedium():
+        case b.ByMedium():
             return _block(block.in_terminal)
-        case Together():
+        case b.Together():
             return Group(*(each for each in map(_block, block.blocks) if each is not None))
-        case Headline():
+        case b.Headline():
             return _headline(block)
     title = Text.assemble(plain(block.title, "bold"), overflow="fold")
-    if isinstance(block, Breakdown) and block.facts:
+    if isinstance(block, b.Breakdown) and block.facts:
         title.append(f"  {block.facts}")
     return Group(*([title] if title else []), *_body(block))
 
 
-def _headline(headline: Headline) -> Prose:
+def _headline(headline: b.Headline) -> RenderableType:
     verdict, summary = headline.verdict, plain(headline.summary)
     if verdict is None:
         return Prose(summary)
@@ -99,38 +91,56 @@ def _headline(headline: Headline) -> Prose:
     return Prose(Text.assemble((f"Verdict: {verdict}", f"bold {color}"), ". ", summary))
 
 
-def _body(block: Content) -> Iterator[RenderableType]:
+def _body(block: b.Content) -> Iterator[RenderableType]:
     match block:
-        case Notes():
+        case b.Notes():
             bullet = "- " if block.bulleted else ""
             yield from (Prose(plain(line, STYLES[block.tone]), bullet) for line in block.lines)
-        case Code():
+        case b.Code():
             yield code_view(block.text, block.language)
-        case Guide():
-            from stoker.advisor.views.terminal_guide import GuideView
-
-            yield GuideView(printable(block.markdown))
-        case Table():
+        case b.Guide():
+            yield _guide(printable(block.markdown))
+        case b.Table():
             yield _table(block)
-        case Bars():
+        case b.Bars():
             yield _chart(block)
-        case Fields():
+        case b.Fields():
             yield from _fields(block)
-        case Entries():
+        case b.Entries():
             width = len(f"{len(block.entries)}. ")
             for number, entry in enumerate(block.entries, 1):
                 yield from _entry(entry, f"{number}.".ljust(width))
-        case Breakdown():
+        case b.Breakdown():
             yield from _breakdown(block)
 
 
-def _remarked(text: str, remark: str, tone: Tone) -> Text:
+def _guide(text: str) -> RenderableType:
+    from rich.markdown import CodeBlock, Markdown  # slow to import
+
+    class Fence(CodeBlock):
+        """Code that can be copied. Rich's own block indents and wraps it."""
+
+        @classmethod
+        def create(cls, markdown: Markdown, token: Any) -> CodeBlock:
+            # A list or a quotation would cut wide lines off.
+            return (CodeBlock if token.level else super()).create(markdown, token)
+
+        def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+            yield code_view(self.text.plain, self.lexer_name)
+
+    class GuideView(Markdown):
+        elements = Markdown.elements | {"fence": Fence}
+
+    return GuideView(text)
+
+
+def _remarked(text: str, remark: str, tone: b.Tone) -> Text:
     if not remark:
         return plain(text, STYLES[tone])
     return Text.assemble(plain(text), " " if text else "", plain(remark, STYLES[tone]))
 
 
-def _fields(block: Fields) -> Iterator[RenderableType]:
+def _fields(block: b.Fields) -> Iterator[RenderableType]:
     width = max(len(row.label) for row in block.rows) + 1
     for row in block.rows:
         label = row.label.ljust(width)
@@ -138,7 +148,7 @@ def _fields(block: Fields) -> Iterator[RenderableType]:
         yield Prose(_remarked(row.text, row.remark, row.tone), Text(label, "dim"))
 
 
-def _entry(entry: Entry, label: str) -> Iterator[RenderableType]:
+def _entry(entry: b.Entry, label: str) -> Iterator[RenderableType]:
     margin = " " * len(label)
     yield Prose(_remarked(entry.text, entry.remark, entry.tone), label)
     if entry.place:
@@ -151,7 +161,7 @@ def _entry(entry: Entry, label: str) -> Iterator[RenderableType]:
         yield Prose(plain(" ".join(entry.notes), "dim"), margin)
 
 
-def _table(table: Table) -> Grid:
+def _table(table: b.Table) -> Grid:
     columns = [Column(plain(name), overflow="fold") for name in table.header]
     columns[0].no_wrap = table.whole_first
     grid = Grid(*columns, box=None, pad_edge=False, header_style="dim", padding=(0, 1))
@@ -160,7 +170,7 @@ def _table(table: Table) -> Grid:
     return grid
 
 
-def _chart(chart: Bars) -> Grid:
+def _chart(chart: b.Bars) -> Grid:
     longest = max((bar.value for bar in chart.bars), default=0) or 1
     grid = Grid.grid(padding=(0, 1))
     for bar in chart.bars:
@@ -171,7 +181,7 @@ def _chart(chart: Bars) -> Grid:
     return grid
 
 
-def _breakdown(block: Breakdown) -> Iterator[RenderableType]:
+def _breakdown(block: b.Breakdown) -> Iterator[RenderableType]:
     if block.shares:
         yield _StepBar({group: share for group, share in block.shares.items() if share >= 0.005})
     grid = Grid.grid(Column(justify="right"), Column(justify="right"), padding=(0, 1))
@@ -199,3 +209,63 @@ class _StepBar:
         legend.rstrip()
         yield bar
         yield legend
+
+
+@dataclass
+class Verbatim:
+    """Text whose lines are never broken."""
+
+    text: Text
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for line in self.text.split():
+            line.expand_tabs()
+            yield from Text.assemble(line).render(console, end="\n")
+
+
+@dataclass
+class Prose:
+    """Text that wraps beside a label. A `command` is never broken, nor is an indented line."""
+
+    text: Text
+    label: Text | str = ""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        margin = self.label
+        blank = " " * len(margin)
+        for paragraph in self.text.split(allow_blank=True):
+            for line in _wrapped(paragraph, max(options.max_width - len(blank), 1), console):
+                line.rstrip()
+                yield Verbatim(Text.assemble(margin, line, "\n"))
+                margin = blank
+
+
+def _wrapped(paragraph: Text, width: int, console: Console) -> Iterator[Text]:
+    if paragraph.plain.startswith("  "):
+        yield paragraph
+        return
+    paragraph.expand_tabs()
+    text, starts = paragraph.plain, [0]
+    for word in _WORD.finditer(text):
+        if word.start() > starts[-1] and cell_len(text[starts[-1] : word.end()]) > width:
+            starts.append(word.start())
+    for line in paragraph.divide(starts[1:]):
+        line.rstrip()
+        is_whole = line.cell_len <= width or _COMMAND.search(line.plain)
+        yield from [line] if is_whole else line.wrap(console, width, overflow="fold")
+
+
+@dataclass
+class Folded:
+    """Content whose wide lines go on in the next line, as they would in a terminal."""
+
+    content: RenderableType
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        width = options.max_width
+        for line in Segment.split_lines(console.render(self.content, options)):
+            text = Text.assemble(*((each.text, each.style or "") for each in line))
+            if text.cell_len <= width:
+                yield from (*line, Segment.line())
+            else:
+                yield from text.wrap(console, width, overflow="fold")

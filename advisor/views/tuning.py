@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from statistics import fmean
 
-from stoker.advisor.report.predictions import Predictions
+from stoker.advisor.report.schema import Predictions
 from stoker.advisor.report.tuning import Trial, Tuning
 from stoker.advisor.units import counted, duration
 from stoker.advisor.views.blocks import Bar, Bars, Block, Notes, Table

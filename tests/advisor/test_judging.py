@@ -71,6 +71,7 @@ def test_what_breaks_the_job_leads_and_then_the_costliest():
     plan = actions(diagnoses, leading=[fix("raced")], closing=[fix("last")], max_remedies=5)
 
     assert [each.cause for each in findings] == [each.finding.cause for each in diagnoses][::-1]
+    assert [each.cause for each in findings if each.urgent] == [Cause.DEADLOCK]
     assert plan == ["urgent", "raced", "predicted", "limit", "costliest", "last"]
 
 

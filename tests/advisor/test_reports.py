@@ -14,8 +14,10 @@ from rich.console import Console
 from stoker.advisor.cli.main import main
 from stoker.advisor.folders import data_folder
 from stoker.advisor.report import saved, schema
+from stoker.advisor.report.dataset import Dataset
 from stoker.advisor.report.gpu import Gpu
 from stoker.advisor.report.saved import encode_report
+from stoker.advisor.report.stream import Stream
 from stoker.advisor.report.tuning import Trial, Tuning
 from stoker.advisor.units import counted, size
 from stoker.advisor.views.export import print_report, report_markdown, report_view
@@ -232,11 +234,22 @@ def test_applying_a_run_without_a_diff_says_where_one_is(tmp_path, capsys):
 def test_the_list_of_runs_tells_them_apart(tmp_path, capsys):
     saved_job("run", tmp_path)
     saved_job("tune", tmp_path)
-    saved.save(schema.Report(command="dataset", summary="Parquet: 1.5 GB. 2 findings."))
+    files = {"listed_files": 1, "inspected_files": 1, "median_file_bytes": 9}
+    dataset = Dataset(path="/photos", format="files", access="index", **files)
+    saved.save(schema.Report(command="dataset", dataset=dataset))
+    saved.save(schema.Report(command="stream", stream=Stream(url="kafka://b/topic")))
+    saved.save(schema.Report(command="analyze", sources=[schema.Source(path="/a/b.log", kind="")]))
     saved.save(schema.Report(command="gpu"))
     assert main(["runs"]) == 0
     subjects = [line.split(maxsplit=1)[1].strip() for line in capsys.readouterr().out.splitlines()]
-    assert subjects[1:] == ["gpu", "dataset: Parquet: 1.5 GB", "tune: python t.py", "python t.py"]
+    assert subjects[1:] == [
+        "gpu",
+        "analyze: b.log",
+        "stream: kafka://b/topic",
+        "dataset: /photos",
+        "tune: python t.py",
+        "python t.py",
+    ]
 
 
 def test_assumptions_are_a_list_in_every_medium(tmp_path, capsys, monkeypatch):

@@ -85,7 +85,7 @@ def test_gaps_come_in_order_before_the_bar():
 
 def test_what_breaks_the_job_is_shown_whatever_comes_first():
     causes = ("duplicated_samples", "shared_memory", "worker_killed")
-    broken = [schema.Finding(cause=cause, summary=f"It has {cause}.") for cause in causes]
+    broken = [schema.Finding(cause=c, summary=f"It has {c}.", urgent=True) for c in causes]
     warning = schema.PlanItem(action="Do not give it 2 workers yet.", same_data="failed")
     job = replace(RUN.job, ended_by="exit", exit_status=3, output_tail="a\nKeyError: 7\n")
     report = replace(RUN, job=job, findings=broken + RUN.findings, plan=[*RUN.plan, warning])
@@ -110,7 +110,9 @@ def test_what_breaks_the_job_is_shown_whatever_comes_first():
 def test_the_longest_report_fits_and_starts_on_all_that_is_needed(filler):
     at = schema.Location(file=f"/{filler}/t.py", line=7, function="f", source=f"SOURCE {filler}")
     findings = [
-        schema.Finding(cause="duplicated_samples", summary=f"FOUND{n} {filler}", location=at)
+        schema.Finding(
+            cause="duplicated_samples", summary=f"FOUND{n} {filler}", location=at, urgent=True
+        )
         for n in range(30)
     ]
     findings[0] = replace(findings[0], location=None)

@@ -17,8 +17,7 @@ from stoker.advisor.capabilities.comparing_scores import sign_test
 from stoker.advisor.config import team_guides_folder
 from stoker.advisor.folders import data_folder, state_folder
 from stoker.advisor.report import saved
-from stoker.advisor.report.comparison import Change
-from stoker.advisor.report.schema import Report
+from stoker.advisor.report.schema import Change, Report
 from stoker.advisor.views.export import report_html, report_markdown, report_view
 from stoker.evals.capability import EVAL
 from stoker.evals.command import score_suite

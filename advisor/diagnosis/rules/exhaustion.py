@@ -75,6 +75,7 @@ def diagnose(job: JobProfile) -> Iterator[Diagnosis]:
                     summary=f"The job {'ran' if crashes else 'is running'} out of {name}.",
                     evidence=crashes + warnings,
                     location=pipeline.location if pipeline else _raised_at(job, crashes),
+                    urgent=True,
                 ),
                 remedies,
                 breaks_job=bool(crashes) or (failed and evidence.silence is not None),
