@@ -22,7 +22,7 @@ from stoker.evals import runner, tally, verdict
 from stoker.evals.capability import EvalArguments, check_arguments
 from stoker.evals.journal import Journal
 from stoker.evals.suite import Case, Options, Suite, fingerprint
-from stoker.knowledge.team import Library, load_library
+from stoker.knowledge.library import Library, load_library
 from stoker.tools.errors import UsageError
 
 

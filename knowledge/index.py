@@ -1,23 +1,71 @@
-"""Search by meaning: the guides' passages in Chroma, kept in step with the guides."""
+"""Search by meaning: MiniLM on ONNX Runtime, and the guides' passages in a Chroma store."""
 
 import functools
 import hashlib
+import json
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import chromadb
+import numpy as np
 from chromadb.api.shared_system_client import SharedSystemClient
 from chromadb.config import Settings
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
 
-from stoker.knowledge.embedder import Embedder
+from stoker.knowledge.environment import variables_set
 from stoker.knowledge.library import Guide
-from stoker.knowledge.locks import locked
-from stoker.knowledge.portuguese import to_english
+from stoker.knowledge.model import TOKENIZER_FILE, WEIGHTS_FILE, locked
+from stoker.knowledge.words import to_english
 
+MAX_TOKENS = 256
 EXPLAINING_SECTIONS = ("Why it happens", "Fix")
 NEAREST_PASSAGES = 200
+
+
+class Embedder:
+    def __init__(self, folder: Path) -> None:
+        weights = (folder / WEIGHTS_FILE).read_bytes()
+        self.digest = hashlib.sha256(weights).hexdigest()
+        self._session = _open_session(weights)
+        self._tokenizer = _open_tokenizer(folder / TOKENIZER_FILE)
+
+    def embed(self, text: str) -> NDArray[np.float32]:
+        """Returns one text's unit vector. In a batch, quantized texts would change each other."""
+        text = text.encode(errors="ignore").decode()  # A pasted log may hold stray bytes.
+        ids = np.array([self._tokenizer.encode(text).ids], dtype=np.int64)
+        inputs = {
+            "input_ids": ids,
+            "attention_mask": np.ones_like(ids),
+            "token_type_ids": np.zeros_like(ids),
+        }
+        vector: NDArray[np.float32] = self._session.run(None, inputs)[0][0].mean(axis=0)
+        vector /= np.linalg.norm(vector)
+        return vector
+
+
+def _open_tokenizer(path: Path) -> Any:
+    # Versions before and after 1.0 share the file format, but not the calls that change settings.
+    settings = json.loads(path.read_bytes())
+    settings["padding"] = None
+    settings["truncation"]["max_length"] = MAX_TOKENS
+    tokenizer: Any = Tokenizer.from_str(json.dumps(settings))
+    # From 1.0 on, only a compiled tokenizer encodes.
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
+def _open_session(weights: bytes) -> Any:
+    with variables_set(ORT_DISABLE_TELEMETRY="1"):
+        import onnxruntime
+
+        onnxruntime.disable_telemetry_events()
+        options = onnxruntime.SessionOptions()
+        # The cores are the job's. Left alone, the runtime also pins threads outside a Slurm mask.
+        options.intra_op_num_threads = 1
+        options.log_severity_level = 4  # Errors are raised; printing them would tear the chat.
+        return onnxruntime.InferenceSession(weights, options, providers=["CPUExecutionProvider"])
 
 
 def similarities(
@@ -27,17 +75,18 @@ def similarities(
     folder: Path,
     progress: Callable[[str], None],
 ) -> list[dict[str, float]]:
-    """For each query, the cosine between it and each nearby guide's closest passage."""
+    """Returns, for each query, its cosine with each nearby guide's closest passage."""
+    query = functools.partial(_query, queries, guides, embedder, folder, progress)
     # Two processes cannot create one store, and an open client misses the other's new rows:
     # so a client lives only while the lock is held.
     with locked(folder.with_suffix(".lock"), progress):
         try:
-            return _query(queries, guides, embedder, folder, progress)
+            return query()
         except Exception:
             # Chroma reports a damaged store in many ways, and this one is only a cache.
             SharedSystemClient.clear_system_cache()  # It keeps a client that failed to open.
             shutil.rmtree(folder, ignore_errors=True)
-            return _query(queries, guides, embedder, folder, progress)
+            return query()
 
 
 def _query(
@@ -100,7 +149,7 @@ def _settings() -> Settings:
 
 @functools.lru_cache(maxsize=1024)
 def _passages(guide: Guide) -> list[str]:
-    """Each symptom alone, as a question resembles one of them; then the prose that explains."""
+    """Returns the texts to index: each symptom alone, like a question, and then the prose."""
     title, *symptoms = map(to_english, [guide.title, *guide.symptoms])
     prose = [" ".join(symptoms), *(to_english(guide.prose(name)) for name in EXPLAINING_SECTIONS)]
     return [

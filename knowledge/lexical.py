@@ -1,15 +1,19 @@
-"""Search by words: BM25 over the guides' fields. It needs no model and no files."""
+"""Search by words, with no model and no files: for guides, and for statements within a guide."""
 
+import functools
 import itertools
+import math
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
-from stoker.knowledge.library import Guide
-from stoker.knowledge.portuguese import to_english
-from stoker.knowledge.switches import switched_on
-from stoker.knowledge.words import fits, name_parts, signs, terms
+from markdown_it import MarkdownIt
 
-with switched_on("DISABLE_TQDM"):
+from stoker.knowledge.environment import variables_set
+from stoker.knowledge.library import Guide, load_guides
+from stoker.knowledge.words import fits, name_parts, signs, terms, to_english
+
+with variables_set(DISABLE_TQDM="1"):
     import bm25s
 
 # A question reads like the symptoms; the rest of a guide only supports a match.
@@ -42,10 +46,19 @@ CLEARED_CLAUSE = re.compile(
 CLAUSE_END = re.compile(r"[.,;:?!]\s|\n|\b(?:but|yet|though|although|until|while)\b")
 # What such a clause keeps of its score: it still says what the job is made of.
 CLEARED_SHARE = 0.3
+_MARKDOWN = MarkdownIt().enable("table").disable("inline")
+_SENTENCE_END = re.compile(r"(?<=[.?!])(?<!\be\.g\.)(?<!\bi\.e\.)\s+(?=[A-ZÀ-Ú`\"\d])")
+# A sentence that opens so leans on the one before.
+_LEANS = re.compile(
+    r"(?:That|This|These|Those|It|Its|They|Then|Otherwise|Or|Here|Without that|Common ones"
+    r"|Failing that|Beyond that|Until then|If it does not|In Docker, those"
+    r"|Isso|Ess[ea]s?|El[ea]s?|Depois(?=,)|Senão|Ou|Aqui|Sem isso|Até lá"
+    r"|Se não (?:bastar|couber))\b"
+)
 
 
 class _Field:
-    """Some terms for each guide."""
+    """A BM25 index over one list of terms for each guide."""
 
     def __init__(self, documents: list[list[str]]) -> None:
         self._index = bm25s.BM25()
@@ -58,7 +71,7 @@ class _Field:
 
 
 class WordIndex:
-    """Its queries are in English."""
+    """Scores guides by the words that they share with an English query."""
 
     def __init__(self, guides: Sequence[Guide]) -> None:
         self._ids = [guide.id for guide in guides]
@@ -92,13 +105,13 @@ class WordIndex:
             for guide_id, symptom, body, pair in columns
         }
 
-    def unnamed(self, query: str) -> set[str]:
-        """The guides to a library or a kind of trouble that the query shows no sign of."""
+    def inapplicable(self, query: str) -> set[str]:
+        """Returns the IDs of guides that are only for something the query shows no sign of."""
         words = signs(query).union(self._terms(query))
         return {guide_id for guide_id, lists in self._only_for.items() if not fits(lists, words)}
 
     def is_on_topic(self, query: str) -> bool:
-        """The guides hold many everyday words, so a short query must resemble one of them."""
+        """Returns whether the query has a term of the trade, or resembles the guides enough."""
         words = set(self._terms(query))
         if words & TRADE_TERMS or TRADE_NAMES.search(query):
             return True
@@ -111,7 +124,7 @@ class WordIndex:
         return in_one_guide > 2 * unknown and in_one_guide >= min(2, len(words))
 
     def _terms(self, query: str) -> list[str]:
-        """A name that no guide has is matched by its parts."""
+        """Returns the query's terms. A CamelCase name that no guide has is split into words."""
 
         def known_or_split(name: re.Match[str]) -> str:
             return name[0] if self._known.issuperset(terms(name[0])) else name_parts(name[0])
@@ -137,3 +150,48 @@ def _body(guide: Guide) -> str:
 
 def _pairs(words: list[str]) -> list[str]:
     return [" ".join(pair) for pair in itertools.pairwise(words)]
+
+
+def statements(guide: Guide, heading: str) -> list[str]:
+    """Returns a section's sentences and table rows, each quotable alone, without its code."""
+    found: list[str] = []
+    for block in _blocks(guide.sections.get(heading, "")):
+        for sentence in _SENTENCE_END.split(block):
+            if found and (found[-1].endswith(":") or _LEANS.match(sentence)):
+                found[-1] += f" {sentence}"
+            else:
+                found.append(sentence)
+    return found
+
+
+def relevance(question: str, texts: Sequence[str]) -> list[float]:
+    """Scores each text by how rare in the guides the words it shares with the question are."""
+    asked, rarity = set(terms(to_english(question))), _rarity()
+    shared = (asked.intersection(terms(to_english(text))) for text in texts)
+    return [sum(rarity.get(word, 0) for word in words) for words in shared]
+
+
+def _blocks(section: str) -> Iterator[str]:
+    """Yields paragraphs, items and rows. One ends in a colon only if an item or a row follows."""
+    tokens = _MARKDOWN.parse(section)
+    cells: list[str] = []
+    for index, token in enumerate(tokens):
+        text = " ".join(token.content.split())
+        if token.type == "tr_close" and cells:
+            yield f"{cells[0]}: {'; '.join(filter(None, cells[1:]))}."
+            cells = []
+        elif token.type == "inline" and tokens[index - 1].type == "td_open":
+            cells.append(text)
+        elif token.type == "inline" and tokens[index - 1].type == "paragraph_open":
+            listing = any(t.tag in ("ul", "ol", "table") for t in tokens[index + 2 : index + 3])
+            yield text if listing else re.sub(r":$", ".", text)
+
+
+@functools.cache
+def _rarity() -> dict[str, float]:
+    guides = load_guides()
+    english = Counter(word for guide in guides for word in set(terms(guide.text)))
+    # A word that the glossary lacks stays Portuguese, in the question and in the statement.
+    portuguese = Counter(word for guide in guides for word in set(terms(guide.companion_text)))
+    counts = {**portuguese, **english}
+    return {word: math.log(len(guides) / count) for word, count in counts.items()}

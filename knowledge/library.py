@@ -1,9 +1,11 @@
-"""The guides: one Markdown file each, with a title and `##` sections."""
+"""Loads Stoker's guides and a team's: one Markdown file each, with a title and `##` sections."""
 
 import functools
 import itertools
+import os
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from markdown_it import MarkdownIt
@@ -16,6 +18,11 @@ PORTUGUESE_MARK = "Em português:"
 # Only blocks are needed, and parsing their insides takes most of the time.
 _MARKDOWN = MarkdownIt().disable("inline")
 _HINT = re.compile(r"\n?<!-- (Also asked as|Only for|Resumo):(.*?)-->\n?", re.DOTALL)
+# A whole guide goes into each answer and to the language model.
+MAX_GUIDE_BYTES = 20_000
+MAX_GUIDES = 500
+NEEDED_SECTIONS = ("Symptoms", "Fix")
+NEEDED_IN_COMPANION = ("Fix",)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +38,7 @@ class Guide:
     companion_text: str = ""
 
     def quoted_in(self, language: str) -> "Guide":
-        """What to quote for a reader of that language: the companion, or else the guide itself."""
+        """Returns the guide's companion in that language, or else the guide itself."""
         if language == "pt" and self.companion_text:
             return parse_guide(self.id, self.companion_text)
         return self
@@ -52,12 +59,15 @@ class Guide:
         return [" ".join(token.content.split()) for token in tokens if token.content.strip()]
 
     def prose(self, heading: str) -> str:
-        """A section without its blocks of code."""
+        """Returns a section without its blocks of code."""
         return re.sub(r"```.*?```", "", self.sections.get(heading, ""), flags=re.DOTALL)
 
 
 def parse_guide(guide_id: str, text: str, companion_text: str = "") -> Guide:
-    """A missing title is empty. Headings match whatever their case, with or without a colon."""
+    """Returns the guide in a Markdown text.
+
+    A missing title is empty. Headings match whatever their case, with or without a colon.
+    """
     hints = {name: " ".join(words.split()) for name, words in _HINT.findall(text)}
     text = _HINT.sub("", text)
     lines, tokens = text.split("\n"), _MARKDOWN.parse(text)
@@ -86,13 +96,13 @@ def parse_guide(guide_id: str, text: str, companion_text: str = "") -> Guide:
 
 
 def _as_companion(summary: str) -> str:
-    """A team's guide may give just two sentences in Portuguese: the cause, then the fix."""
+    """Returns a companion's text from two Portuguese sentences: the cause, then the fix."""
     cause, _, fix = summary.partition(". ")
     return f"# {cause}\n\n## Fix\n\n{fix}\n" if fix else ""
 
 
 def load_guides() -> list[Guide]:
-    """Stoker's own guides, in the order of their IDs."""
+    """Returns Stoker's own guides, in the order of their IDs."""
     return list(_own_guides())
 
 
@@ -107,3 +117,73 @@ def _own_guides() -> tuple[Guide, ...]:
         parse_guide(path.stem, path.read_text(encoding="utf-8"), companions.get(path.stem, ""))
         for path in paths
     )
+
+
+@dataclass(frozen=True)
+class Library:
+    guides: list[Guide]
+    # What was left out, why, and what to do. One bad file must not stop a whole team's searches.
+    problems: list[str]
+
+
+class _BadGuide(Exception):
+    """A team's guide cannot be used. The message gives the fault and the remedy."""
+
+
+def load_library(team_folder: Path | None) -> Library:
+    """Returns Stoker's guides and the team's, which replace any with the same ID."""
+    guides = {guide.id: guide for guide in load_guides()}
+    paths, problems = _list_team_guides(team_folder) if team_folder else ([], [])
+    for path in paths:
+        try:
+            guides[path.stem] = _read_team_guide(path, NEEDED_SECTIONS)
+        except _BadGuide as error:
+            problems.append(f"The guide {path} was left out: {error}")
+            continue
+        if os.path.lexists(companion := path.parent / COMPANIONS / path.name):
+            try:
+                text = _read_team_guide(companion, NEEDED_IN_COMPANION).text
+                guides[path.stem] = replace(guides[path.stem], companion_text=text)
+            except _BadGuide as error:
+                problems.append(f"The companion {companion} was left out: {error}")
+    return Library(list(guides.values()), problems)
+
+
+def _list_team_guides(folder: Path) -> tuple[list[Path], list[str]]:
+    try:
+        paths = sorted(filter(_is_guide, folder.iterdir()))
+    except OSError as error:
+        fault = f"cannot be read ({error.strerror})"
+    else:
+        if 0 < len(paths) <= MAX_GUIDES:
+            return paths, []
+        fault = f"holds over {MAX_GUIDES} guides" if paths else "has no .md guide at its top level"
+    return [], [
+        f"Your team's guides were left out: {folder} {fault}. "
+        "STOKER_GUIDES, or guides_folder in config.toml, names the folder."
+    ]
+
+
+def _is_guide(path: Path) -> bool:
+    name = path.name.lower()
+    return name.endswith(".md") and not name.startswith(".") and name != "readme.md"
+
+
+def _read_team_guide(path: Path, needed: Sequence[str]) -> Guide:
+    try:
+        if not path.is_file():
+            raise _BadGuide("it is not a regular file, or is a broken link. Remove it.")
+        if path.stat().st_size > MAX_GUIDE_BYTES:
+            raise _BadGuide(f"it is over {MAX_GUIDE_BYTES // 1000} kB. Split it by problem.")
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise _BadGuide("it is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise _BadGuide(f"it cannot be read ({error.strerror}). Check its permissions.") from None
+    # Text pasted from a wiki has no-break spaces, and Markdown sees no heading in "#" before one.
+    guide = parse_guide(path.stem, text.replace("\N{NO-BREAK SPACE}", " "))
+    if not guide.title:
+        raise _BadGuide("it has no title. Start it with a line such as `# Scratch is slow`.")
+    if missing := [f"`## {name}`" for name in needed if not guide.sections.get(name)]:
+        raise _BadGuide(f"it needs text under {' and '.join(missing)}, below its title.")
+    return guide

@@ -12,7 +12,7 @@ from stoker.knowledge.library import Guide, load_guides
 from stoker.knowledge.model import ModelUnavailable, ensure_model
 
 if TYPE_CHECKING:
-    from stoker.knowledge.embedder import Embedder
+    from stoker.knowledge.index import Embedder
 
 MODEL_FOLDER = "search-model"
 INDEX_FOLDER = "search-index"
@@ -26,7 +26,7 @@ RUNNER_UP_SHARE = 0.6
 # Scores spread wider without the cosine, which gives every guide something.
 WORDS_RUNNER_UP_SHARE = 0.4
 # What a guide to Kafka, say, keeps of its score for a query with no sign of Kafka.
-UNNAMED_SHARE = 0.7
+INAPPLICABLE_SHARE = 0.7
 MAX_QUERY_CHARS = 10_000
 
 # Stoker searches by both words and meaning. Each half alone is there to be measured.
@@ -55,7 +55,7 @@ def search(
     progress: Callable[[str], None] = lambda _: None,
     guides: Sequence[Guide] | None = None,
 ) -> SearchResult:
-    """The best guides first; none for a question that is off topic.
+    """Returns the guides for a question, best first, and none if it is off topic.
 
     To cancel, raise from `progress` a BaseException that is not an Exception.
     """
@@ -73,9 +73,9 @@ def search_each(
     progress: Callable[[str], None] = lambda _: None,
     method: Method = "hybrid",
 ) -> list[SearchResult]:
-    """As `search`, opening the indexes once for all the queries."""
+    """Runs `search` for each query, opening the indexes only once."""
     from stoker.knowledge.lexical import WordIndex
-    from stoker.knowledge.portuguese import to_english
+    from stoker.knowledge.words import to_english
 
     if not guides:
         return [SearchResult([], None) for _ in queries]
@@ -95,7 +95,7 @@ def search_each(
         elif method == "dense" and cosines:
             hits = _rank(guides, {}, cosines, set())
         else:
-            hits = _rank(guides, words.scores(text), cosines, words.unnamed(text))
+            hits = _rank(guides, words.scores(text), cosines, words.inapplicable(text))
         results.append(SearchResult(_named_first(query, guides, hits)[:limit], notice))
     return results
 
@@ -104,19 +104,21 @@ def _rank(
     guides: Sequence[Guide],
     word_scores: dict[str, float],
     cosines: dict[str, float],
-    unnamed: set[str],
+    inapplicable: set[str],
 ) -> list[SearchHit]:
     hits = []
     for guide in guides:
         score = word_scores.get(guide.id, 0) + COSINE_WEIGHT * cosines.get(guide.id, 0)
-        hits.append(SearchHit(guide, score * (UNNAMED_SHARE if guide.id in unnamed else 1)))
+        hits.append(
+            SearchHit(guide, score * (INAPPLICABLE_SHARE if guide.id in inapplicable else 1))
+        )
     hits.sort(key=lambda hit: -hit.score)
     share = RUNNER_UP_SHARE if cosines else WORDS_RUNNER_UP_SHARE
     return [hit for hit in hits if hit.score > share * hits[0].score]
 
 
 def _named_first(query: str, guides: Sequence[Guide], hits: list[SearchHit]) -> list[SearchHit]:
-    """Plans and answers cite guides by ID, and a search for one must open it."""
+    """Returns the hits, led by the guide whose ID the query is. Plans cite guides by ID."""
     name = query.strip(" `").casefold()
     named = [SearchHit(guide, math.inf) for guide in guides if guide.id.casefold() == name]
     return named + [hit for hit in hits if hit.guide.id.casefold() != name]
@@ -125,7 +127,7 @@ def _named_first(query: str, guides: Sequence[Guide], hits: list[SearchHit]) -> 
 def _match_meaning(
     queries: list[str], guides: Sequence[Guide], cache_folder: Path, progress: Callable[[str], None]
 ) -> tuple[list[dict[str, float]], str | None]:
-    """Each guide's cosine for each query, or else the problem and its remedy."""
+    """Returns each guide's cosine for each query, or else the problem and its remedy."""
     model_folder = cache_folder / MODEL_FOLDER
     try:
         # Looked for, not imported: that takes a second, wasted if there is no model.
@@ -157,6 +159,6 @@ def _match_meaning(
 
 @functools.lru_cache(maxsize=1)
 def _load_embedder(folder: Path) -> "Embedder":
-    from stoker.knowledge.embedder import Embedder
+    from stoker.knowledge.index import Embedder
 
     return Embedder(folder)

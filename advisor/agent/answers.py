@@ -10,8 +10,7 @@ from stoker.advisor.agent.constraints import Constraint, ruling_out
 from stoker.advisor.agent.follow_ups import has_fix
 from stoker.advisor.config import team_guides_folder
 from stoker.advisor.report.schema import PlanItem, Report
-from stoker.knowledge.library import Guide
-from stoker.knowledge.team import load_library
+from stoker.knowledge.library import Guide, load_library
 
 MAX_WORDS = 350
 _MAX_QUOTED_CHARS = 300
@@ -95,10 +94,10 @@ def action(item: PlanItem) -> str:
 
 def guide_heading(guide: Guide, language: str, number: str = "") -> str:
     """Warns a reader of Portuguese where English follows. A team may write in either."""
-    from stoker.knowledge import portuguese
+    from stoker.knowledge import words
 
     heading = f"**{number}{guide.title}** ({phrases.GUIDE(language, id=guide.id)})."
-    if language == "pt" and portuguese.language(guide.prose("Fix")) == "en":
+    if language == "pt" and words.language(guide.prose("Fix")) == "en":
         return f"{heading} {phrases.UNTRANSLATED_PT}"
     return heading
 
@@ -163,7 +162,7 @@ def _on_dali(question: str, report: Report, language: str) -> list[str]:
 
 
 def _advice(guide: Guide, reader: Reader) -> str:
-    from stoker.knowledge.excerpts import statements
+    from stoker.knowledge.lexical import statements
 
     guide = guide.quoted_in(reader.language)
     allowed = [fix for fix in statements(guide, "Fix") if not ruling_out(fix, reader.constraints)]

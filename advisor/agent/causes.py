@@ -9,10 +9,9 @@ from operator import attrgetter
 from stoker.advisor.agent import dead_ends, phrases
 from stoker.advisor.agent.answers import MAX_WORDS, Reader, guide_heading, guides_by_id
 from stoker.advisor.agent.constraints import ruling_out
-from stoker.knowledge.excerpts import relevance, statements
+from stoker.knowledge.lexical import relevance, statements
 from stoker.knowledge.library import Guide
-from stoker.knowledge.portuguese import to_english
-from stoker.knowledge.words import fits, signs, terms
+from stoker.knowledge.words import fits, signs, terms, to_english
 
 _WHY, _CHECK, _FIX, _CAVEAT = "Why it happens", "Confirm it", "Fix", "When this is wrong"
 _LABELS = {_CHECK: phrases.CHECK, _FIX: phrases.FIX, _CAVEAT: phrases.CAVEAT}

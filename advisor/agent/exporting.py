@@ -15,7 +15,7 @@ from stoker.advisor.report.schema import Hit, PlanItem, Report
 from stoker.advisor.report.text import printable
 from stoker.advisor.views.export import report_markdown
 from stoker.advisor.views.markdown import fenced
-from stoker.knowledge.excerpts import statements
+from stoker.knowledge.lexical import statements
 from stoker.knowledge.library import parse_guide
 
 _PAGE = """<!doctype html>

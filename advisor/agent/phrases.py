@@ -25,7 +25,7 @@ class Phrase:
 def language_of(messages: Sequence[str]) -> str:
     """That of the latest message to show one: a bare command or a paste does not."""
     # Its word lists take a moment to import, which the screen must not wait for.
-    from stoker.knowledge.portuguese import language
+    from stoker.knowledge.words import language
 
     for message in reversed(messages):
         words = _NOT_WORDS.sub(" ", " ".join(clauses(message))[:_MAX_JUDGED_CHARS])

@@ -5,8 +5,8 @@ from stoker.advisor.capabilities.catalog.library import GuidesArguments
 from stoker.advisor.config import team_guides_folder
 from stoker.advisor.folders import cache_folder
 from stoker.advisor.report.schema import Hit, Report
+from stoker.knowledge.library import load_library
 from stoker.knowledge.search import search as search_guides
-from stoker.knowledge.team import load_library
 from stoker.tools.errors import UsageError
 
 NO_HIT = (

@@ -26,7 +26,7 @@ from stoker.evals.suites.contenders import (
     advisors_suite,
     raise_unless_advisors_fault,
 )
-from stoker.knowledge.team import load_library
+from stoker.knowledge.library import load_library
 from stoker.tools.errors import UsageError
 
 BUNDLED = DATA / "advice.jsonl"

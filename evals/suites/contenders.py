@@ -11,7 +11,7 @@ from stoker.advisor.config import load_model_settings, team_guides_folder
 from stoker.advisor.redaction import redact
 from stoker.evals.suite import Case, Options, Outcome, Suite
 from stoker.evals.suites.retrieval import search_notice
-from stoker.knowledge.team import load_library
+from stoker.knowledge.library import load_library
 from stoker.tools.errors import StokerError
 
 WITH_STOKER, BUILT_IN = "model with Stoker", "built-in advisor"

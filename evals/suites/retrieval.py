@@ -12,10 +12,9 @@ from stoker.advisor.config import team_guides_folder
 from stoker.advisor.folders import cache_folder
 from stoker.evals.case_files import DATA, Line, check_count, explained, read_lines, read_text
 from stoker.evals.suite import Case, Options, Outcome, Split, Suite, fingerprint
-from stoker.knowledge.library import Guide
-from stoker.knowledge.portuguese import language
+from stoker.knowledge.library import Guide, load_library
 from stoker.knowledge.search import Method, search, search_each
-from stoker.knowledge.team import load_library
+from stoker.knowledge.words import language
 from stoker.tools.errors import StokerError
 
 BUNDLED = (DATA / "questions.toml", DATA / "held_out.toml")

@@ -4,9 +4,14 @@ import re
 
 import pytest
 
-from stoker.knowledge.excerpts import relevance, statements
-from stoker.knowledge.library import COMPANIONS, GUIDES_FOLDER, load_guides, parse_guide
-from stoker.knowledge.team import load_library
+from stoker.knowledge.lexical import relevance, statements
+from stoker.knowledge.library import (
+    COMPANIONS,
+    GUIDES_FOLDER,
+    load_guides,
+    load_library,
+    parse_guide,
+)
 
 GUIDES = load_guides()
 HEADINGS = ["Why it happens", "Confirm it", "Fix", "When this is wrong"]

@@ -1,4 +1,4 @@
-from stoker.knowledge.excerpts import relevance, statements
+from stoker.knowledge.lexical import relevance, statements
 from stoker.knowledge.library import parse_guide
 
 FIX = """# Slow

@@ -3,7 +3,7 @@ import unicodedata
 import pytest
 
 from stoker.knowledge.library import load_guides
-from stoker.knowledge.portuguese import to_english
+from stoker.knowledge.words import to_english
 
 
 @pytest.mark.parametrize(

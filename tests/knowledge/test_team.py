@@ -6,9 +6,8 @@ import pytest
 
 from stoker.advisor.capabilities.base import Context
 from stoker.advisor.capabilities.catalog.library import GUIDES, GuidesArguments
-from stoker.knowledge.library import load_guides
+from stoker.knowledge.library import MAX_GUIDES, load_guides, load_library
 from stoker.knowledge.search import search
-from stoker.knowledge.team import MAX_GUIDES, load_library
 
 GUIDE = """\
 # Orion is slow on Mondays

@@ -13,7 +13,7 @@ from stoker.advisor.agent.events import Notice, TurnFailed, UserSaid
 from stoker.advisor.judging.fixes import within
 from stoker.advisor.report.schema import PlanItem, Report
 from stoker.evals.suites.advice_wording import language_written
-from stoker.knowledge.excerpts import statements
+from stoker.knowledge.lexical import statements
 from stoker.knowledge.library import load_guides, parse_guide
 
 SMALL_FILES = "millions of tiny files are slow to read"
