@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := python -m pip install --constraint constraints.txt --editable
-# Many tests measure real jobs, which a burst of other load can spoil. Second tries are listed.
-PYTEST := pytest -q --reruns 1 -r fER
+# R lists the second tries, which tests/conftest.py gives to tests that need a quiet machine.
+PYTEST := pytest -q -r fER
 EVAL := XDG_DATA_HOME=$(CURDIR)/build/eval $(BIN)/stoker eval
 
 .PHONY: bytecode run test test-long test-large test-gpu eval lint bench schema

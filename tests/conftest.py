@@ -7,6 +7,13 @@ import pytest
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_modifyitems(items):
+    """Gives a second try only to tests whose figures a burst of other load can spoil."""
+    for item in items:
+        if item.get_closest_marker("alone") or item.get_closest_marker("sleeps"):
+            item.add_marker(pytest.mark.flaky(reruns=1))
+
+
 @pytest.fixture(autouse=True)
 def private_folders(tmp_path_factory, monkeypatch):
     """No test sees the user's runs, configuration or model."""

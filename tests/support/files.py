@@ -1,6 +1,7 @@
 """Sample profiler output, and `analyze` in this process."""
 
 import json
+import os
 from pathlib import Path
 
 import msgspec
@@ -11,13 +12,13 @@ from stoker.advisor.capabilities.catalog.files import ANALYZE
 SAMPLES = Path(__file__).parents[1] / "tools" / "readers" / "samples"
 # Each is named after its kind.
 SAMPLE_FILES = {path.stem: path for path in sorted(SAMPLES.iterdir())}
-# Public files are not in the repository. Their tests run where this folder is at hand.
-PUBLIC = Path(__file__).parents[2].parent / "shared" / "profiles"
+# Public files are not in the repository. Their tests run where this variable names their folder.
+_PUBLIC_FOLDER = os.environ.get("STOKER_TEST_PROFILES")
+PUBLIC = Path(_PUBLIC_FOLDER).resolve() if _PUBLIC_FOLDER else None
 
 
 def public_entries():
-    manifest = PUBLIC / "manifest.json"
-    return json.loads(manifest.read_text()) if manifest.exists() else []
+    return json.loads((PUBLIC / "manifest.json").read_text()) if PUBLIC else []
 
 
 def sample(name):
