@@ -46,7 +46,7 @@ def judge(
     remedies = _without_clashes([*urgent, *leading, *others])[:max_remedies]
     if any(each.remedies and each.finding.cause not in OUTSIDE_THE_PIPELINE for each in found):
         closing = [item for item in closing if item.kind != FixKind.KEEP_THE_PIPELINE]
-    findings = [replace(d.finding, urgent=True) if d.breaks_job else d.finding for d in found]
+    findings = [replace(d.finding, urgent=d.finding.urgent or d.breaks_job) for d in found]
     return findings, _without_clashes([*remedies, *closing])
 
 

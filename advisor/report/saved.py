@@ -17,7 +17,7 @@ import msgspec
 from stoker.advisor.folders import data_folder
 from stoker.advisor.redaction import redacted
 from stoker.advisor.report.schema import FORMAT, Report, SavedRun
-from stoker.advisor.report.text import shortened
+from stoker.advisor.report.text import first_few
 from stoker.advisor.units import counted
 from stoker.tools.errors import StokerError
 from stoker.tools.evidence.job import JobEvidence
@@ -25,7 +25,6 @@ from stoker.tools.evidence.job import JobEvidence
 REPORT_FILE = "report.json"
 EVIDENCE_FILE = "evidence.json.gz"
 _MAX_REPORT_BYTES = 50_000_000
-_SUBJECT_CHARS = 80
 
 
 def _runs_folder() -> Path:
@@ -112,8 +111,7 @@ def _subject(report: Report) -> str | None:
         return report.stream.url
     if report.sizing:
         return counted(report.sizing.workload.gpus, "GPU")
-    names = shlex.join(os.path.basename(source.path) for source in report.sources)
-    return shortened(names, _SUBJECT_CHARS) or None
+    return first_few([os.path.basename(source.path) for source in report.sources], 2) or None
 
 
 def newest(is_wanted: Callable[[Report], object]) -> Report | None:

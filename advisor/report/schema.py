@@ -18,6 +18,11 @@ FORMAT = 1
 Verdict = Literal["input", "communication", "host", "compute", "hang", "unknown"]
 Group = Literal["input", "communication", "host", "compute"]
 Setting = int | bool | str | None
+# Only for runs saved before `Finding.urgent`, so no cause is ever added.
+_URGENT_IN_OLD_RUNS = (
+    *("deadlock", "duplicated_samples", "file_descriptors"),
+    *("misplaced_cache", "shared_memory", "worker_killed"),
+)
 Limit = Literal[
     "model", "making batches", "storage", "Kafka", "CPU cores", "host code", "communication"
 ]
@@ -89,7 +94,11 @@ class Finding(Struct, frozen=True, kw_only=True):
     # Read from a script, and not measured.
     suspected: bool = False
     # A hang, a crash or wrong data, present or coming: it matters whatever time it costs.
-    urgent: bool = False
+    urgent: bool | None = None
+
+    @property
+    def is_urgent(self) -> bool:
+        return self.cause in _URGENT_IN_OLD_RUNS if self.urgent is None else self.urgent
 
 
 class PlanItem(Struct, frozen=True, kw_only=True):

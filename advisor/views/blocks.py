@@ -82,6 +82,16 @@ class Entry(NamedTuple):
     diff: str = ""
     notes: Sequence[str] = ()
 
+    def as_parts(self, label: str = "") -> Iterator[Notes | Code]:
+        """Yields the entry as a page shows it, after its label."""
+        first = f"{label}{self.text} {self.remark}".rstrip()
+        yield Notes("", [first, self.place] if self.place else [first])
+        for code, language in ((self.source, "python"), (self.diff, "diff")):
+            if code:
+                yield Code("", language, code)
+        if self.notes:
+            yield Notes("", self.notes)
+
 
 class Entries(NamedTuple):
     """A numbered list."""
@@ -106,9 +116,11 @@ class Breakdown(NamedTuple):
     shares: Mapping[str, float]
     slices: Sequence[Slice]
 
-    def as_table(self) -> Table:
+    def as_parts(self) -> "Iterator[Shares | Table]":
+        if self.shares:
+            yield Shares("", [(self.facts or "step", self.shares)])
         rows = [[each.name, f"{each.share:.0%}", each.time, each.place] for each in self.slices]
-        return Table(self.title, ["Part", "Share", "Time", "Line"], rows)
+        yield Table("", ["Part", "Share", "Time", "Line"], rows)
 
 
 class Shares(NamedTuple):
@@ -154,9 +166,10 @@ class Together(NamedTuple):
 
 
 Block = Headline | Content | ForFiles | ByMedium | Together
+OnPage = Notes | Table | Bars | Code | Entries | Breakdown | ForFiles
 
 
-def in_files(blocks: Iterable[Block]) -> Iterator[Content | ForFiles]:
+def in_files(blocks: Iterable[Block]) -> Iterator[OnPage]:
     """Yields the sections of a Markdown or HTML page."""
     for block in blocks:
         match block:
@@ -164,7 +177,12 @@ def in_files(blocks: Iterable[Block]) -> Iterator[Content | ForFiles]:
                 # The verdict is in the page's title.
                 yield from [Notes("Summary", block.summary.splitlines())] if block.summary else []
             case ByMedium():
-                yield from [block.in_files] if block.in_files else []
+                yield from in_files([block.in_files] if block.in_files else [])
+            case Guide():
+                yield Code(block.title, "markdown", block.markdown)
+            case Fields():
+                rows = [[row.label, f"{row.text} {row.remark}".rstrip()] for row in block.rows]
+                yield Table(block.title, ["", ""], rows)
             case Together():
                 yield from in_files(block.blocks)
             case _:

@@ -134,9 +134,9 @@ def _finding_slots(report: Report) -> Iterator[_Slot]:
     if not entry.place:
         yield _list([Field("", note, "faint") for note in entry.notes], 0, turn=_Turn.SPARE)
     others = [each for each in report.findings[1:] if each is not guilty]
-    yield _list([row("Also", f) for f in others if f.urgent], 2, "finding")
-    if guilty.urgent:
-        slow = [row("Also", each) for each in others if not each.urgent]
+    yield _list([row("Also", f) for f in others if f.is_urgent], 2, "finding")
+    if guilty.is_urgent:
+        slow = [row("Also", each) for each in others if not each.is_urgent]
         yield _list(slow[:1], 0, "finding", _Turn.SPARE)
 
 

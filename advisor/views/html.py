@@ -11,13 +11,9 @@ from stoker.advisor.views.blocks import (
     Block,
     Breakdown,
     Code,
-    Content,
     Entries,
-    Entry,
-    Fields,
-    ForFiles,
-    Guide,
     Notes,
+    OnPage,
     Series,
     Shares,
     Table,
@@ -51,7 +47,7 @@ def _add(parent: Element, tag: str, text: str = "", kind: str = "", **attributes
     return element
 
 
-def _draw(section: Element, block: Content | ForFiles) -> None:
+def _draw(section: Element, block: OnPage) -> None:
     match block:
         case Notes(bulleted=True):
             items = _add(section, "ul")
@@ -72,19 +68,15 @@ def _draw(section: Element, block: Content | ForFiles) -> None:
             marks = {"+": "added", "-": "removed"} if block.language == "diff" else {}
             for line in block.text.splitlines():
                 _add(code, "span", f"{line}\n", marks.get(line[:1], ""))
-        case Guide():
-            _draw(section, Code("", "markdown", block.markdown))
-        case Fields():
-            rows = [[row.label, f"{row.text} {row.remark}".rstrip()] for row in block.rows]
-            _draw(section, Table("", [], rows))
         case Entries():
             items = _add(section, "ol")
             for entry in block.entries:
-                _draw_entry(_add(items, "li"), entry)
+                item = _add(items, "li")
+                for part in entry.as_parts():
+                    _draw(item, part)
         case Breakdown():
-            if block.shares:
-                _draw_shares(section, Shares("", [(block.facts or "step", block.shares)]))
-            _draw(section, block.as_table())
+            for chart_or_table in block.as_parts():
+                _draw(section, chart_or_table)
         case Appendix():
             for label, text in block.texts:
                 folded = _add(section, "details")
@@ -96,16 +88,6 @@ def _draw(section: Element, block: Content | ForFiles) -> None:
             _draw_shares(section, block)
         case Series():
             _draw_series(section, block)
-
-
-def _draw_entry(item: Element, entry: Entry) -> None:
-    _add(item, "p", f"{entry.text} {entry.remark}".rstrip())
-    if entry.place:
-        _add(item, "p", entry.place)
-    for code, language in ((entry.source, "python"), (entry.diff, "diff")):
-        if code:
-            _draw(item, Code("", language, code))
-    _draw(item, Notes("", entry.notes))
 
 
 def _draw_bars(section: Element, bars: Bars) -> None:

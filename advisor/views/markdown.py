@@ -2,7 +2,7 @@
 
 import re
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from stoker.advisor.report.text import printable
 from stoker.advisor.views import blocks as b
@@ -35,17 +35,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def _entry(number: int, entry: b.Entry) -> Iterator[str]:
-    yield _text(f"{number}. {entry.text} {entry.remark}")
-    if entry.place:
-        yield _text(entry.place)
-    for code, language in ((entry.source, "python"), (entry.diff, "diff")):
-        if code:
-            yield fenced(printable(code), language)
-    yield from map(_text, entry.notes)
-
-
-def _body(block: b.Content | b.ForFiles) -> str:
+def _body(block: b.OnPage) -> str:
     match block:
         case b.Notes(bulleted=True):
             return "\n".join(f"- {_text(line)}" for line in block.lines)
@@ -55,16 +45,11 @@ def _body(block: b.Content | b.ForFiles) -> str:
             return _table(block.header, block.rows)
         case b.Code():
             return fenced(printable(block.text), block.language)
-        case b.Guide():
-            return fenced(printable(block.markdown), "markdown")
-        case b.Fields():
-            return _table(["", ""], [[row.label, f"{row.text} {row.remark}"] for row in block.rows])
         case b.Entries():
-            numbered = enumerate(block.entries, 1)
-            return "\n\n".join(part for each in numbered for part in _entry(*each))
+            entries = [each.as_parts(f"{n}. ") for n, each in enumerate(block.entries, 1)]
+            return "\n\n".join(_body(part) for parts in entries for part in parts)
         case b.Breakdown():
-            bar = [b.Shares("", [(block.facts or "step", block.shares)])] if block.shares else []
-            return "\n\n".join([*map(_body, bar), _body(block.as_table())])
+            return "\n\n".join(map(_body, block.as_parts()))
         case b.Appendix():
             return "\n\n".join(
                 f"### {_text(label)}\n\n{fenced(printable(text), 'text')}"

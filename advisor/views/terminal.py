@@ -123,7 +123,8 @@ def _guide(text: str) -> RenderableType:
         @classmethod
         def create(cls, markdown: Markdown, token: Any) -> CodeBlock:
             # A list or a quotation would cut wide lines off.
-            return (CodeBlock if token.level else super()).create(markdown, token)
+            create = CodeBlock.create if token.level else super().create
+            return create(markdown, token)
 
         def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
             yield code_view(self.text.plain, self.lexer_name)

@@ -83,9 +83,16 @@ def test_gaps_come_in_order_before_the_bar():
     assert "█" not in text
 
 
-def test_what_breaks_the_job_is_shown_whatever_comes_first():
-    causes = ("duplicated_samples", "shared_memory", "worker_killed")
-    broken = [schema.Finding(cause=c, summary=f"It has {c}.", urgent=True) for c in causes]
+@pytest.mark.parametrize(
+    ("causes", "urgent"),
+    [
+        (("new", "newer", "newest"), True),
+        (("duplicated_samples", "shared_memory", "worker_killed"), None),
+    ],
+    ids=["as judged", "in an old run"],
+)
+def test_what_breaks_the_job_is_shown_whatever_comes_first(causes, urgent):
+    broken = [schema.Finding(cause=c, summary=f"It has {c}.", urgent=urgent) for c in causes]
     warning = schema.PlanItem(action="Do not give it 2 workers yet.", same_data="failed")
     job = replace(RUN.job, ended_by="exit", exit_status=3, output_tail="a\nKeyError: 7\n")
     report = replace(RUN, job=job, findings=broken + RUN.findings, plan=[*RUN.plan, warning])
