@@ -1,1 +1,1 @@
-"""Jobs with planted faults, and benchmarks."""
+"""`stoker eval` and its suites, jobs with planted faults, and benchmarks."""

@@ -1,7 +1,8 @@
-"""`stoker eval`: chooses the cases, runs them, and reports."""
+"""`stoker eval`: chooses the cases, runs them, and reports whether the scores suffice."""
 
 import importlib
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from importlib import metadata, resources
@@ -16,14 +17,18 @@ from stoker.advisor.config import load_model_settings, team_guides_folder
 from stoker.advisor.report import saved
 from stoker.advisor.report.schema import Report
 from stoker.advisor.report.scores import Scores, Split
+from stoker.advisor.report.text import first_few
 from stoker.advisor.units import counted
 from stoker.advisor.views.scores import absences
-from stoker.evals import runner, tally, verdict
+from stoker.evals import runner, tally
 from stoker.evals.capability import EvalArguments, check_arguments
-from stoker.evals.journal import Journal
+from stoker.evals.runner import Journal
 from stoker.evals.suite import Case, Options, Suite, fingerprint
 from stoker.knowledge.library import Library, load_library
 from stoker.tools.errors import UsageError
+
+_NAMED_CASES = 3
+_SHOWN_REASONS = 10
 
 
 def evaluate(arguments: EvalArguments, context: Context) -> Report:
@@ -47,23 +52,23 @@ def score_suite(suite: Suite, arguments: EvalArguments, context: Context) -> Rep
             gaps=list(absences(suite.absent)),
             failures=[f"Nothing was scored: no contender of {arguments.suite} can run here."],
         )
-    cases = _chosen(suite.cases, arguments)
+    cases = _chosen_cases(suite.cases, arguments)
     # Before the run, so that a long one is not wasted.
-    earlier = _earlier(arguments.against, arguments.suite) if arguments.against else None
+    earlier = _earlier_scores(arguments.against, arguments.suite) if arguments.against else None
     library = load_library(team_guides_folder())
-    journal = Journal(arguments.suite, _setup(suite, cases, library, arguments))
+    journal = Journal(arguments.suite, _setup_fingerprints(suite, cases, library, arguments))
     with journal.opened(arguments.resume):
         if arguments.resume:
-            context.progress(Progress(_resumption(journal), alert=True))
+            context.progress(Progress(_resumption_notice(journal), alert=True))
         ending = runner.run(suite, cases, arguments.repeats, journal, context)
         scores = _scores(suite, cases, journal, ending, arguments)
         report = Report(
             command="eval",
-            summary=verdict.summary(scores),
+            summary=_summary(scores),
             scores=scores,
-            gaps=[*library.problems, *verdict.gaps(scores, arguments)]
+            gaps=[*library.problems, *_gaps(scores, arguments)]
             + ([journal.problem] if journal.problem else []),
-            failures=list(verdict.failures(scores, ending.tries_left, arguments)),
+            failures=list(_failures(scores, ending.tries_left, arguments)),
         )
         report = saved.save(_compared(report, scores, *earlier) if earlier else report)
         if scores.finished or not journal.tries:
@@ -71,7 +76,7 @@ def score_suite(suite: Suite, arguments: EvalArguments, context: Context) -> Rep
     return report
 
 
-def _chosen(cases: Sequence[Case], arguments: EvalArguments) -> list[Case]:
+def _chosen_cases(cases: Sequence[Case], arguments: EvalArguments) -> list[Case]:
     split = arguments.split and arguments.split.replace("-", "_")
     if split not in (None, *get_args(Split)):
         raise UsageError(f"There is no split {arguments.split!r}. Choose tuning or held_out.")
@@ -90,9 +95,9 @@ def _chosen(cases: Sequence[Case], arguments: EvalArguments) -> list[Case]:
     return chosen
 
 
-def _earlier(name: str, suite: str) -> tuple[Scores, str]:
+def _earlier_scores(name: str, suite: str) -> tuple[Scores, str]:
     def can_be_last(report: Report) -> bool:
-        """An interrupted run is saved too, and its resumption must not be compared with it."""
+        """Passes over interrupted runs, lest a resumed one be compared with its own start."""
         return bool(report.scores and report.scores.suite == suite and report.scores.finished)
 
     report = saved.newest(can_be_last) if name == "last" else saved.open_report(name)
@@ -111,9 +116,10 @@ def _compared(report: Report, scores: Scores, earlier: Scores, name: str) -> Rep
     )
 
 
-def _setup(
+def _setup_fingerprints(
     suite: Suite, cases: Sequence[Case], library: Library, arguments: EvalArguments
 ) -> dict[str, str]:
+    """Returns a fingerprint of each thing that the scores depend on, by name."""
     model = load_model_settings() if suite.model else None
     parts = {
         "model": [suite.model, model and (model.base_url, model.reasoning_effort)],
@@ -130,7 +136,7 @@ def _setup(
     return {name: fingerprint(part) for name, part in parts.items()}
 
 
-def _resumption(journal: Journal) -> str:
+def _resumption_notice(journal: Journal) -> str:
     if journal.tries:
         return f"Resuming after try {len(journal.tries)}."
     if differences := journal.differences():
@@ -171,3 +177,58 @@ def _notes(suite: Suite, arguments: EvalArguments) -> Iterator[str]:
         yield f"The cases and their labels are those of {arguments.cases}."
     elif not any("model-labelled" in note for note in suite.notes):
         yield "The labels are model-labelled: no person has checked them."
+
+
+def _summary(scores: Scores) -> str:
+    title = scores.suite if scores.finished else f"{scores.suite}, unfinished"
+    who = f"{scores.contender} ({scores.model})" if scores.model else scores.contender
+    if not scores.total:
+        return f"Suite {title}: no case was scored for {who}."
+    always = " in every try" if scores.repeats > 1 else ""
+    return (
+        f"Suite {title}: {who} passed {scores.passed} of {counted(scores.total, 'case')}{always}."
+    )
+
+
+def _gaps(scores: Scores, arguments: EvalArguments) -> Iterator[str]:
+    by_reason: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    for each in scores.unscored:
+        by_reason[each.status, each.reason][each.id] = None
+    for (status, reason), ids in list(by_reason.items())[:_SHOWN_REASONS]:
+        what = "Skipped" if status == "skipped" else "An error, not scored, in"
+        yield f"{what} {first_few(list(ids), _NAMED_CASES)}: {reason}"
+    if len(by_reason) > _SHOWN_REASONS:
+        yield "The JSON report has the other reasons, in scores.unscored."
+    is_graded = any(each.judge_grade for each in scores.standings)
+    if arguments.is_judged and scores.total and not is_graded:
+        yield "The judge graded nothing: none of its replies held a grade."
+
+
+def _failures(scores: Scores, tries_left: int, arguments: EvalArguments) -> Iterator[str]:
+    """Yields each reason for the command to exit with status 1."""
+    own = (each for each in scores.standings if each.contender == scores.contender)
+    overall = next((each for each in own if each.split == "all"), None)
+    if not scores.finished:
+        errors = sum(each.status == "error" for each in scores.unscored)
+        yield (
+            f"The run is unfinished (tries not made: {tries_left}; errors: {errors}). "
+            "To go on, give the same command with --resume."
+        )
+    elif overall is None:
+        yield "Nothing was scored: this machine can run none of the cases."
+    if arguments.threshold is None:
+        return
+    skipped = {each.id for each in scores.unscored if each.contender == scores.contender}
+    if overall is None or not scores.finished:
+        yield "The threshold is not met by a run without all its scores."
+    # Means of thirds and the like are inexact.
+    elif overall.pass_share < arguments.threshold - 1e-9:
+        yield (
+            f"The pass rate, {overall.pass_share:.1%}, is below the threshold, "
+            f"{100 * arguments.threshold:g}%."
+        )
+    elif skipped and not arguments.allow_skipped:
+        yield (
+            f"The threshold is not met, as {counted(len(skipped), 'case')} could not run here. "
+            "--allow-skipped judges the rest alone."
+        )

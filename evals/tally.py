@@ -7,9 +7,10 @@ from statistics import NormalDist, fmean, pvariance
 from typing import Literal, get_args
 
 from stoker.advisor.report.scores import CaseScore, Confusion, Mean, Split, Standing
-from stoker.evals.journal import Try
+from stoker.evals.runner import Try
 from stoker.evals.suite import Case, Outcome
 
+_SPLITS: list[Split | Literal["all"]] = [*get_args(Split), "all"]
 _Z_95 = NormalDist().inv_cdf(0.975)
 
 # One contender's outcomes, for each case that it has any for.
@@ -42,14 +43,13 @@ def case_scores(record: Record, *, with_transcripts: bool) -> list[CaseScore]:
 
 
 def standings(contender: str, record: Record) -> Iterator[Standing]:
-    splits: list[Split | Literal["all"]] = [*get_args(Split), "all"]
-    for split in splits:
+    for split in _SPLITS:
         if cases := [outcomes for case, outcomes in record if split in (case.split, "all")]:
             yield _standing(contender, split, cases)
 
 
 def interval(shares: Sequence[float], repeats: float) -> tuple[float, float]:
-    """Wilson's, at 95%, for the mean of the cases' shares of passing tries.
+    """Returns Wilson's 95% interval for the mean of the cases' shares of passing tries.
 
     Repeats count as more cases only as far as a case's tries disagree with each other.
     """

@@ -132,6 +132,12 @@ class WordIndex:
         return terms(re.sub(r"\b\w*[a-z][A-Z]\w*", known_or_split, query))
 
 
+@functools.lru_cache(maxsize=2)
+def word_index(guides: tuple[Guide, ...]) -> WordIndex:
+    """Returns the index of these very guides, which is built once for all searches."""
+    return WordIndex(guides)
+
+
 def _in_english(*texts: str) -> str:
     return " ".join(map(to_english, texts))
 

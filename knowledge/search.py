@@ -74,12 +74,12 @@ def search_each(
     method: Method = "hybrid",
 ) -> list[SearchResult]:
     """Runs `search` for each query, opening the indexes only once."""
-    from stoker.knowledge.lexical import WordIndex
+    from stoker.knowledge.lexical import word_index
     from stoker.knowledge.words import to_english
 
     if not guides:
         return [SearchResult([], None) for _ in queries]
-    words = WordIndex(guides)
+    words = word_index(tuple(guides))
     english = [to_english(query[:MAX_QUERY_CHARS]) for query in queries]
     meanings, problem = (
         ([], None)

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 
-from stoker.evals.suites.processes import end_group
+from stoker.evals.suites.jobs import end_group
 
 # About how many minutes each takes on two idle cores.
 _MINUTES = {
@@ -25,7 +25,7 @@ _MINUTES = {
 
 
 def _succeeds(command: list[str], limit_s: float) -> bool:
-    """However it ends, its processes and temporary files go with it."""
+    """Returns whether the command succeeds in time. It leaves no process or temporary file."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         variables = os.environ | {"TMPDIR": folder, "PYTHONUNBUFFERED": "1"}
         process = subprocess.Popen(

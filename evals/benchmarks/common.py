@@ -35,7 +35,7 @@ class Bench:
 
     @contextmanager
     def part(self, name: str) -> Iterator[None]:
-        """A failure in it is shown, and the benchmark goes on."""
+        """Runs one part of a benchmark. A failure is printed, and the next part still runs."""
         try:
             yield
         except Exception as error:
@@ -47,7 +47,7 @@ class Bench:
 
 @contextmanager
 def benchmark() -> Iterator[Bench]:
-    """Keeps Stoker's runs out of the user's own. It exits with status 1 if a part failed."""
+    """Yields a Bench whose runs are not the user's, and exits with status 1 if a part failed."""
     with tempfile.TemporaryDirectory() as name:
         os.environ.update(XDG_DATA_HOME=name, XDG_STATE_HOME=name)
         # py-spy is installed beside Stoker.
@@ -104,6 +104,7 @@ def cost_of(command: list[str], folder: Path) -> Cost:
 
 
 def median_costs(commands: list[list[str]], folder: Path, rounds: int) -> list[Cost]:
+    """Returns each command's median cost. They take turns, after a round to warm up."""
     costs = [[cost_of(command, folder) for command in commands] for _ in range(rounds + 1)][1:]
     return [
         Cost(*map(statistics.median, zip(*each, strict=True))) for each in zip(*costs, strict=True)
@@ -111,7 +112,7 @@ def median_costs(commands: list[list[str]], folder: Path, rounds: int) -> list[C
 
 
 def traceml_run(script: str, run_name: str) -> list[str]:
-    """On loopback ports that are free now."""
+    """Returns the command that runs a script under TraceML, on free loopback ports."""
     with (
         socket.create_server(("127.0.0.1", 0)) as master,
         socket.create_server(("127.0.0.1", 0)) as aggregator,

@@ -11,14 +11,14 @@ from pathlib import Path
 from PIL import Image
 
 from stoker.evals.benchmarks.common import benchmark, seconds
-from stoker.evals.suites.processes import STOKER
+from stoker.evals.suites.jobs import STOKER
 
 _FOLDERS = 1000
 _RUNS = 3
 
 
 def _fill(root: Path, files: int) -> None:
-    """Hard links to one tiny JPEG in each folder, which take no room."""
+    """Fills each folder with hard links to one tiny JPEG, which take no room."""
     image = io.BytesIO()
     Image.new("RGB", (32, 32)).save(image, "JPEG")
     for number in range(_FOLDERS):

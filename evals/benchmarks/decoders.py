@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from stoker.evals.benchmarks.common import benchmark, output
-from stoker.evals.suites.processes import STOKER
+from stoker.evals.suites.jobs import STOKER
 
 _IMAGES = 64
 

@@ -18,11 +18,9 @@ from typing import NamedTuple
 
 from stoker.advisor.capabilities.base import Context
 from stoker.evals.benchmarks.common import Bench, benchmark, is_at_hand, traceml_run
-from stoker.evals.suites.diagnosis import watch
-from stoker.evals.suites.diagnosis_cases import HELD_OUT
-from stoker.evals.suites.diagnosis_scoring import score
-from stoker.evals.suites.jobs import SCRIPT, Job, disguise
-from stoker.evals.suites.processes import Finished, execute
+from stoker.evals.cases import HELD_OUT
+from stoker.evals.suites.diagnosis import score, watch
+from stoker.evals.suites.jobs import SCRIPT, Finished, Job, disguise, execute
 from stoker.tools.errors import StokerError
 
 _JOBS = (
@@ -78,7 +76,7 @@ def _traceml(job: Job, scratch: Path) -> Answer:
 
 
 def _with_traced_step(source: str) -> str:
-    """As its README does for a plain loop. The whole body is wrapped, so it sees host code too."""
+    """Wraps the loop's whole body for TraceML, as its README does, so it sees host code too."""
     tree = ast.parse(f"import traceml_ai as traceml\ntraceml.init(mode='auto')\n{source}")
     for node in ast.walk(tree):
         if isinstance(node, ast.For) and ast.unparse(node.iter) == "watch.batches(loader)":
@@ -88,7 +86,7 @@ def _with_traced_step(source: str) -> str:
 
 
 def _py_spy(job: Job, scratch: Path) -> Answer:
-    """Its hottest line in the script's functions: a reader would skip start-up and the model."""
+    """Answers with the hottest line in the script's functions, as a reader of py-spy would."""
     if not _has_line(job):
         return Answer("no line to find")
     folder = job.write(scratch / "job")

@@ -9,7 +9,7 @@ import msgspec
 
 from stoker.evals.benchmarks.common import benchmark, output, seconds
 from stoker.evals.cases import CASES, FOLDER
-from stoker.evals.suites.processes import STOKER
+from stoker.evals.suites.jobs import STOKER
 from stoker.tools.evidence.processes import TrainerRecord
 from stoker.tools.job.recording import read_records
 
@@ -29,7 +29,7 @@ def _report_delay_s(folder: Path) -> float:
 
 
 def _merge_s(folder: Path) -> tuple[float, int]:
-    """Copies real records: two ranks', and the workers' of another job."""
+    """Returns the time to analyze many ranks' copies of real records, and the largest's bytes."""
     records = []
     for workload in ("slow_rank", "slow_transform"):
         output(*STOKER, "probe", "export", folder / workload)

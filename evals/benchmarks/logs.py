@@ -1,7 +1,7 @@
 """CPU time and peak memory of `stoker analyze` on logs, beside awk that is told their columns."""
 
 from stoker.evals.benchmarks.common import benchmark, median_costs
-from stoker.evals.suites.processes import STOKER
+from stoker.evals.suites.jobs import STOKER
 
 _STEP = (
     "2024/05/01 10:00:00 - mmengine - INFO - Iter(train) [{n:7d}/9000000]  lr: 1.9820e-03  "

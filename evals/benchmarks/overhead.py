@@ -19,7 +19,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stoker.evals.benchmarks.common import benchmark, is_at_hand, traceml_run
-from stoker.evals.suites.processes import STOKER, end_group
+from stoker.evals.cases import FOLDER
+from stoker.evals.suites.jobs import STOKER, end_group
 from stoker.tools.errors import StokerError
 
 _TOOLS = ("stoker", "py-spy", "traceml")
@@ -37,7 +38,7 @@ _PATIENCE_S = 120
 
 
 class Pair(NamedTuple):
-    """The mean step of each turn."""
+    """The mean step time in each turn, of a bare job and of a watched one."""
 
     bare_s: list[float]
     watched_s: list[float]
@@ -60,7 +61,7 @@ def _command(tool: str, arguments: list[str], number: int) -> list[str]:
 
 @contextmanager
 def _launched(command: list[str], folder: Path, server: socket.socket) -> Iterator[socket.socket]:
-    """The job's connection. It ends once that is closed."""
+    """Starts a job and yields its connection. The job ends once that is closed."""
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         process = subprocess.Popen(
             command, cwd=folder, stdout=log, stderr=log, start_new_session=True
@@ -88,8 +89,7 @@ def _turn(job: socket.socket) -> float:
 def _one_lot(tool: str, work_ms: list[str]) -> list[Pair]:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        # Run where it lies, its neighbour datasets.py would hide the library of that name.
-        shutil.copy(Path(__file__).with_name(_SCRIPT), folder)
+        shutil.copy(FOLDER / "workloads" / _SCRIPT, folder)
         server = stack.enter_context(socket.socket(socket.AF_UNIX))
         server.bind(str(folder / "turns"))
         server.listen()

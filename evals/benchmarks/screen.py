@@ -8,7 +8,7 @@ import sys
 import time
 
 from stoker.evals.benchmarks.common import benchmark
-from stoker.evals.suites.processes import STOKER
+from stoker.evals.suites.jobs import STOKER
 
 _BARE_APP = """
 from textual.app import App
@@ -24,7 +24,7 @@ _ROUNDS = 7
 
 
 def _first_letter_s(command: list[str]) -> float:
-    """The letter is typed at once. Its echo by the terminal itself does not count."""
+    """Returns how soon an app draws a letter typed at once, not counting the terminal's echo."""
     keyboard, terminal = os.openpty()
     started_s = time.perf_counter()
     with subprocess.Popen(command, stdin=terminal, stdout=terminal, stderr=terminal) as process:

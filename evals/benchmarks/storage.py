@@ -14,6 +14,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from stoker.advisor.report.saved import decode_report
+from stoker.evals.benchmarks.common import benchmark
+from stoker.evals.suites.jobs import STOKER
 from stoker.tools.storage.page_cache import evict
 
 # Half is freed, which is more than Stoker's processes take.
@@ -53,7 +55,7 @@ def _stoker_bytes_per_s(
 ) -> float:
     flags = f"--pattern {pattern} --block {block_bytes} --concurrency {readers} --json - "
     flags += f"--seconds {seconds * _WITH_WARM}"
-    command = [sys.executable, "-m", "stoker.advisor.cli.main", "storage", str(path)]
+    command = [*STOKER, "storage", str(path)]
     storage = decode_report(subprocess.check_output(command + flags.split()), "The output").storage
     if not storage or not storage.tests[0].direct or not storage.tests[0].bytes_per_s:
         sys.exit(f"{path.parent} does not take direct reads. Name a folder on a disk.")
@@ -69,7 +71,7 @@ def _write(path: Path, file_mib: int) -> None:
 
 @contextmanager
 def _fragmented_memory() -> Iterator[None]:
-    """Meanwhile, a new buffer gets pages of which no two are neighbours.
+    """Fragments free memory for the block, so that a new buffer gets no neighbouring pages.
 
     A virtual disk can read several times faster into contiguous memory. Linux hands out its loose
     pages first, so the larger program, which uses them up, would get the better buffers.
@@ -120,8 +122,7 @@ def main() -> None:
     options = parser.parse_args()
     if not shutil.which("fio"):
         sys.exit("This benchmark needs fio: apt-get install fio")
-    with tempfile.TemporaryDirectory(dir=options.folder) as name:
-        os.environ["XDG_DATA_HOME"] = name
+    with benchmark(), tempfile.TemporaryDirectory(dir=options.folder) as name:
         _write(path := Path(name, "data"), options.file_mib)
         for pattern, block_bytes in _READS:
             for readers in options.readers:

@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from stoker.evals.benchmarks.common import benchmark, cost_of, median_costs
-from stoker.evals.suites.processes import STOKER
+from stoker.evals.suites.jobs import STOKER
 
 _ANALYZE = [*STOKER, "analyze"]
 _PEER = """

@@ -1,1 +1,1 @@
-"""One module for each suite."""
+"""A module for each suite, and what they share."""

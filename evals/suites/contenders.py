@@ -1,13 +1,15 @@
 """Who answers in the advice and agent suites: Stoker with a model and without, and baselines."""
 
+import asyncio
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
 from stoker.advisor.agent.answers import MAX_WORDS
-from stoker.advisor.agent.turn import ToolError
+from stoker.advisor.agent.turn import POLL_S, ToolError
 from stoker.advisor.capabilities.base import Progress
-from stoker.advisor.config import load_model_settings, team_guides_folder
+from stoker.advisor.config import ModelSettings, load_model_settings, team_guides_folder
 from stoker.advisor.redaction import redact
 from stoker.evals.suite import Case, Options, Outcome, Suite
 from stoker.evals.suites.retrieval import search_notice
@@ -38,7 +40,11 @@ def advisors_suite(
     alone: Callable[..., Reply],
     generic: Callable[..., Reply],
 ) -> Suite:
-    """`contend` takes an advisor, then a contender's arguments. Two advisors take a model first."""
+    """Returns a suite in which each advisor that can run here is a contender.
+
+    `contend` takes an advisor, then a contender's arguments. `with_stoker` and `alone` take a model
+    as their first argument.
+    """
     model = None if options.builtin else load_model_settings()
     if model:
         options.context.progress(Progress(model.notice, alert=True))
@@ -62,8 +68,45 @@ def advisors_suite(
 
 
 def raise_unless_advisors_fault(failure: Exception | None) -> None:
-    """An empty reply or a loop of calls is the advisor's fault. An endpoint's has a cause."""
+    """Raises an endpoint's failure. An empty reply or a loop of calls is scored instead."""
     if not failure or isinstance(failure, ToolError):
         return
     if failure.__cause__ or not isinstance(failure, StokerError):
         raise failure
+
+
+def complete(model: ModelSettings, system: str, text: str, cancelled: threading.Event) -> str:
+    """Returns the model's reply to one request, without Stoker's prompt, tools or guides."""
+    from stoker.advisor.agent.failures import explain_failure  # slow to import
+
+    async def until_cancelled() -> str:
+        request = asyncio.create_task(_request(model, system, redact(text)))
+        while not (request.done() or cancelled.is_set()):
+            await asyncio.wait([request], timeout=POLL_S)
+        return request.result() if request.done() else ""
+
+    try:
+        return asyncio.run(until_cancelled())
+    except Exception as error:
+        raise StokerError(explain_failure(error, model)) from error
+
+
+async def _request(model: ModelSettings, system: str, text: str) -> str:
+    import openai
+
+    from stoker.advisor.agent.model import REQUEST_TIMEOUT_S
+
+    effort = {"reasoning_effort": model.reasoning_effort} if model.reasoning_effort else None
+    async with openai.AsyncOpenAI(
+        base_url=model.base_url, api_key=model.api_key or "none", timeout=REQUEST_TIMEOUT_S
+    ) as client:
+        stream = await client.chat.completions.create(
+            model=model.name,
+            messages=[{"role": "system", "content": system}, {"role": "user", "content": text}],
+            stream=True,
+            extra_body=effort,
+        )
+        choices = [choice async for chunk in stream for choice in chunk.choices]
+    if not any(choice.finish_reason for choice in choices):
+        raise EOFError("the reply broke off")
+    return "".join(choice.delta.content or "" for choice in choices)

@@ -1,21 +1,25 @@
-"""Applies a fix, and times the job with and without it, unwatched and by its own clock."""
+"""The fixes suite: applies a fix, and times the job with and without it by the job's own clock."""
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from statistics import geometric_mean
+from typing import NamedTuple
 
 import msgspec
 
 from stoker.advisor.capabilities.base import Context
 from stoker.advisor.report.schema import Report
 from stoker.evals import cases
-from stoker.evals.suite import Case, Options, Outcome, Suite, fingerprint
-from stoker.evals.suites.fixes_scoring import Fix, Task, score
-from stoker.evals.suites.jobs import SCRIPT, Job, disguise
-from stoker.evals.suites.processes import STOKER, Finished, execute
+from stoker.evals.suite import Case, Options, Outcome, Split, Suite, fingerprint
+from stoker.evals.suites.jobs import SCRIPT, STOKER, Finished, Job, disguise, execute
 from stoker.tools.errors import StokerError
 
+# All three are just outside the 10% by which short runs vary.
+MIN_GAIN = 1.15
+MIN_HARMLESS = 0.85
+MAX_CLAIM_ERROR = 0.25
 _BUDGET_S = 120
 _TIMED_S = 1.5
 _GENERIC = {"num_workers": 4, "pin_memory": True, "persistent_workers": True}
@@ -25,7 +29,26 @@ _NOTES = (
     "generic sets num_workers=4, pin_memory and persistent_workers on every DataLoader.",
 )
 
-_Mender = Callable[[Job, Path, Context], Fix]
+
+class Task(NamedTuple):
+    job: Job
+    split: Split
+    # Whether loader settings can make it clearly faster. If not, changing nothing passes.
+    can_gain: bool = True
+    # Order is free within this many samples. The map-style jobs must keep theirs exactly.
+    epoch_samples: int = 1
+    quick: bool = False
+
+
+class Fix(NamedTuple):
+    printed: str
+    changed_files: Sequence[str]
+    # Changed by the trials, or without being in the diff.
+    stray_files: Sequence[str] = ()
+    claimed_speedup: float | None = None
+
+
+_Fixer = Callable[[Job, Path, Context], Fix]
 
 
 def _job(workload: str, *edits: tuple[str, str]) -> Job:
@@ -48,8 +71,8 @@ def tasks() -> list[Task]:
 def load(options: Options) -> Suite:
     by_id = {task.job.case.name: task for task in tasks()}
 
-    def contend(mend: _Mender, case: Case, scratch: Path, context: Context) -> Outcome:
-        return _attempt(by_id[case.id], mend, scratch, context)
+    def contend(fixer: _Fixer, case: Case, scratch: Path, context: Context) -> Outcome:
+        return _attempt(by_id[case.id], fixer, scratch, context)
 
     return Suite(
         [
@@ -61,11 +84,11 @@ def load(options: Options) -> Suite:
     )
 
 
-def _attempt(task: Task, mend: _Mender, scratch: Path, context: Context) -> Outcome:
+def _attempt(task: Task, fixer: _Fixer, scratch: Path, context: Context) -> Outcome:
     job = task.job
     job.check_machine()
     plain, patched = job.write(scratch / "first"), job.write(scratch / "second")
-    fix = mend(job, patched, context)
+    fix = fixer(job, patched, context)
     runs: dict[Path, list[Finished]] = {plain: [], patched: []}
     if fix.changed_files:
         # This order cancels a steady drift in the machine's speed.
@@ -114,3 +137,48 @@ def _changed_files(job: Job, folder: Path) -> list[str]:
     now = {str(path.relative_to(folder)): path.read_bytes() for path in files}
     before = {name: text.encode() for name, text in job.files.items()}
     return sorted(name for name in {*now, *before} if now.get(name) != before.get(name))
+
+
+def score(task: Task, fix: Fix, plain: Sequence[Finished], patched: Sequence[Finished]) -> Outcome:
+    """Scores a fix by unwatched runs of the job, of which there are none if nothing changed."""
+    crash = next((run for run in patched if run.status or not run.timings), None)
+    figures = {}
+    same = False
+    if crash:
+        lines = [f"The patched job failed with status {crash.status}: {crash.stderr[-1500:]}"]
+    else:
+        figures["real_speedup"] = _step_ms(plain) / _step_ms(patched) if patched else 1
+        same = all(_same_samples(*pair, task) for pair in zip(plain, patched, strict=True))
+        lines = [
+            f"Unwatched, it ran at {figures['real_speedup']:.2f} times the speed, on "
+            f"{'the same' if same else 'other'} samples."
+            if patched
+            else "Nothing was changed."
+        ]
+        for side, runs in (("Plain", plain), ("Patched", patched)):
+            lines += [f"{side}: {_step_ms([run]):.3g} ms a step." for run in runs]
+    real = figures.get("real_speedup", 0)
+    checks = {"gain": real >= MIN_GAIN} if task.can_gain else {}
+    if fix.claimed_speedup:
+        lines.append(f"The claim was {fix.claimed_speedup:.2f}.")
+        error = abs(fix.claimed_speedup / real - 1) if real else None
+        checks["claim"] = error is not None and error <= MAX_CLAIM_ERROR
+        figures |= {} if error is None else {"claim_error_share": error}
+    if fix.stray_files:
+        lines.append(f"Files were changed outside the diff: {', '.join(fix.stray_files)}.")
+    checks["same_samples"] = same
+    checks["no_harm"] = same and real >= MIN_HARMLESS and not fix.stray_files
+    return Outcome(checks=checks, figures=figures, transcript="\n".join([*lines, "", fix.printed]))
+
+
+def _step_ms(runs: Sequence[Finished]) -> float:
+    return geometric_mean(run.timings[0].step_ms for run in runs)
+
+
+def _same_samples(plain: Finished, patched: Finished, task: Task) -> bool:
+    """Returns whether both runs drew the same samples in each whole epoch, and in at least one."""
+    before, after, size = plain.timings[0].samples, patched.timings[0].samples, task.epoch_samples
+    starts = range(0, min(len(before), len(after)) - size + 1, size)
+    return bool(starts) and all(
+        sorted(before[at : at + size]) == sorted(after[at : at + size]) for at in starts
+    )

@@ -1,14 +1,24 @@
-"""Copies a workload under names that give nothing away."""
+"""Copies a workload under names that give nothing away, runs it, and reads its own timing."""
 
 import ast
 import importlib.util
 import os
 import shutil
+import signal
+import subprocess
 import sys
-from collections.abc import Iterable
+import tempfile
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
+import msgspec
+
+from stoker.advisor.capabilities.base import Context
 from stoker.evals.cases import FOLDER, Case
 from stoker.evals.suite import CannotRun
 from stoker.tools.probe.cpu import quota_cores
@@ -16,10 +26,14 @@ from stoker.tools.probe.cpu import quota_cores
 SCRIPT = "train.py"
 _MARKS = ("# culprit", "# second culprit")
 _Scope = ast.Module | ast.ClassDef | ast.FunctionDef
+STOKER = (sys.executable, "-m", "stoker.advisor.cli.main")
+_GRACE_S = 20
 
 
 @dataclass(frozen=True)
 class Job:
+    """A disguised copy of a workload, with the lines that are to blame."""
+
     case: Case
     # The script, and the modules beside it that it imports.
     files: dict[str, str]
@@ -55,7 +69,7 @@ class Job:
 
 
 def edited(workload: str, edits: Iterable[tuple[str, str]]) -> str:
-    """Its source, with each old text replaced by the new."""
+    """Returns a workload's source, with each old text replaced by the new."""
     source = _source(workload)
     for old, new in edits:
         if source.count(old) != 1:
@@ -65,6 +79,7 @@ def edited(workload: str, edits: Iterable[tuple[str, str]]) -> str:
 
 
 def disguise(case: Case) -> Job:
+    """Returns the case's job, without the comments and names that would give its fault away."""
     source = edited(case.workload, case.edits)
     files: dict[str, str] = {}
     libraries: set[str] = set()
@@ -86,7 +101,7 @@ def _source(workload: str) -> str:
 
 
 def _stripped(source: str, files: dict[str, str], libraries: set[str]) -> ast.Module:
-    """Without docstrings or comments. What it imports is added to `files` and `libraries`."""
+    """Returns the tree without docstrings, and adds its imports to `files` and `libraries`."""
     tree = ast.parse(source)
     for node in ast.walk(tree):
         if isinstance(node, _Scope) and ast.get_docstring(node) is not None:
@@ -97,14 +112,24 @@ def _stripped(source: str, files: dict[str, str], libraries: set[str]) -> ast.Mo
             libraries.add(_library(node.module))
         elif isinstance(node, ast.ImportFrom) and node.module:
             node.level = 0
-            module = _stripped(_source(node.module), files, libraries)
-            files[f"{node.module}.py"] = ast.unparse(module) + "\n"
+            helper_files, helper_libraries = _helper(node.module)
+            files.update(helper_files)
+            libraries.update(helper_libraries)
     libraries -= sys.stdlib_module_names
     return tree
 
 
+@cache
+def _helper(name: str) -> tuple[dict[str, str], set[str]]:
+    """Returns the stripped files and the libraries that importing a shared module brings."""
+    files: dict[str, str] = {}
+    libraries: set[str] = set()
+    tree = _stripped(_source(name), files, libraries)
+    return files | {f"{name}.py": ast.unparse(tree) + "\n"}, libraries
+
+
 def _rename(tree: ast.Module) -> dict[str, str]:
-    """All that the script names, but for attributes and parameters, which callers spell out."""
+    """Renames all but attributes and parameters, and returns each new name by the old one."""
     nodes = list(ast.walk(tree))
     kept = {node.arg for node in nodes if isinstance(node, ast.arg)}
     kept |= {node.attr for node in nodes if isinstance(node, ast.Attribute)}
@@ -137,3 +162,82 @@ def _is_installed(library: str) -> bool:
         return importlib.util.find_spec(library) is not None
     except ModuleNotFoundError:  # its parent package is missing too
         return False
+
+
+class Timing(msgspec.Struct, frozen=True):
+    """The line that a workload prints as it ends."""
+
+    wait_share: float
+    step_ms: float
+    host_share: float | None = None
+    samples: list[float] = []
+
+
+class Finished(NamedTuple):
+    status: int
+    stdout: str
+    stderr: str
+
+    @property
+    def timings(self) -> list[Timing]:
+        """The timing that each rank printed."""
+        # Ranks may print at once, and so share a line.
+        lines = self.stdout.replace("}{", "}\n{").splitlines()
+        return [
+            msgspec.json.decode(line, type=Timing)
+            for line in lines
+            if line.startswith('{"wait_share"')
+        ]
+
+
+def execute(
+    words: Sequence[str],
+    folder: Path,
+    context: Context,
+    *,
+    limit_s: float = 90,
+    job_seconds: float | None = None,
+    until: str | None = None,
+) -> Finished:
+    """Runs a command in `folder`, with XDG folders beside it, stopping it if it prints `until`."""
+    variables = {name: value for name, value in os.environ.items() if name != "WORKLOAD_SECONDS"}
+    for kind in ("CACHE", "CONFIG", "DATA", "STATE"):
+        variables[f"XDG_{kind}_HOME"] = str(folder.parent / kind.lower())
+    if job_seconds:
+        variables["WORKLOAD_SECONDS"] = str(job_seconds)
+    deadline_s = time.monotonic() + limit_s
+    with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
+        process = subprocess.Popen(
+            words,
+            cwd=folder,
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            stdout=stdout,
+            stderr=stderr,
+            start_new_session=True,
+        )
+        try:
+            while process.poll() is None and time.monotonic() < deadline_s:
+                if context.cancelled.wait(0.05) or (
+                    until and until in _read_whole(stderr.fileno())
+                ):
+                    break
+        finally:
+            end_group(process)
+        return Finished(
+            process.returncode, _read_whole(stdout.fileno()), _read_whole(stderr.fileno())
+        )
+
+
+def _read_whole(descriptor: int) -> str:
+    """Returns a file's text without moving the offset, which its writer shares."""
+    return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
+
+
+def end_group(process: subprocess.Popen[bytes]) -> None:
+    """Stops a process that leads its own session, and all that it started."""
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            os.killpg(process.pid, number)
+            process.wait(_GRACE_S)
+    process.wait()

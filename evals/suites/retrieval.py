@@ -1,7 +1,7 @@
-"""Whether search finds the right guide: by words and meaning, and by each alone."""
+"""The retrieval suite: whether search finds the right guide, by words, meaning and both."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -10,8 +10,20 @@ import msgspec
 from stoker.advisor.capabilities.base import Context, Progress
 from stoker.advisor.config import team_guides_folder
 from stoker.advisor.folders import cache_folder
-from stoker.evals.case_files import DATA, Line, check_count, explained, read_lines, read_text
-from stoker.evals.suite import Case, Options, Outcome, Split, Suite, fingerprint
+from stoker.evals.suite import (
+    DATA,
+    Case,
+    CaseLine,
+    Options,
+    Outcome,
+    Split,
+    Suite,
+    check_count,
+    explain_error,
+    fingerprint,
+    read_lines,
+    read_text,
+)
 from stoker.knowledge.library import Guide, load_library
 from stoker.knowledge.search import Method, search, search_each
 from stoker.knowledge.words import language
@@ -29,7 +41,7 @@ _NOTE = (
 )
 
 
-class Query(Line, frozen=True, kw_only=True):
+class Query(CaseLine, frozen=True, kw_only=True):
     query: str
     # Any of these is right. Empty for a query that is off topic.
     guides: list[str]
@@ -49,27 +61,35 @@ def load(options: Options) -> Suite:
     paths = [options.cases] if options.cases else BUNDLED
     queries = {each.id: each for path in paths for each in read_queries(path, guides)}
     cases = [
-        Case(
-            each.id,
-            each.split,
-            fingerprint(each.query, each.guides, each.language),
-            quick=number % _QUICK_EVERY == 0,
-        )
-        for number, each in enumerate(queries.values())
+        Case(q.id, q.split, fingerprint(q.query, q.guides, q.language), number % _QUICK_EVERY == 0)
+        for number, q in enumerate(queries.values())
     ]
     notice = search_notice(guides, options.context)
     methods: Sequence[Method] = ["lexical"] if notice else get_args(Method)
-    searcher = _Searcher(queries, cases, guides)
+
+    @cache
+    def found(method: Method, split: Split, quick: bool) -> dict[str, list[str]]:
+        """Searches for all cases that run together, as opening the indexes costs the most."""
+        ids = [case.id for case in cases if (case.split, case.quick) == (split, quick)]
+        texts = [queries[each].query for each in ids]
+        results = search_each(texts, guides, cache_folder(), limit=RANKED, method=method)
+        if problem := results[0].notice:
+            raise StokerError(problem)
+        return {name: [h.guide.id for h in r.hits] for name, r in zip(ids, results, strict=True)}
+
+    def answer(method: Method, case: Case, scratch: Path, context: Context) -> Outcome:
+        return grade(queries[case.id], found(method, case.split, case.quick)[case.id])
+
     return Suite(
         cases=cases,
-        contenders={method: partial(searcher.answer, method) for method in methods},
+        contenders={method: partial(answer, method) for method in methods},
         absent=dict.fromkeys(["hybrid", "dense"], notice) if notice else {},
         notes=[_NOTE],
     )
 
 
 def search_notice(guides: Sequence[Guide], context: Context) -> str | None:
-    """Why search goes by words alone here, if it does."""
+    """Returns why search goes by words alone here, if it does."""
     return search(
         "the GPU waits",
         cache_folder=cache_folder(),
@@ -96,16 +116,16 @@ def read_queries(path: Path, guides: Sequence[Guide]) -> list[Query]:
         for query in queries:
             check(query)
     except (ValueError, RecursionError) as error:
-        raise StokerError(f"{path}: {explained(error)}") from error
+        raise StokerError(f"{path}: {explain_error(error)}") from error
     check_count(path, len(queries))
     return queries
 
 
 def _flatten(file: _ByGuide) -> Iterator[Query]:
     mark = "h" if file.split == "held_out" else ""
-    tongues: dict[Literal["en", "pt"], dict[str, list[str]]]
-    tongues = {"en": file.english, "pt": file.portuguese}
-    for code, by_guide in tongues.items():
+    languages: dict[Literal["en", "pt"], dict[str, list[str]]]
+    languages = {"en": file.english, "pt": file.portuguese}
+    for code, by_guide in languages.items():
         for guide, texts in by_guide.items():
             for number, text in enumerate(texts, 1):
                 name = f"{guide}-{code}-{mark}{number}"
@@ -123,32 +143,9 @@ def grade(query: Query, found: Sequence[str]) -> Outcome:
         return Outcome(checks={"nothing_if_off_topic": not found}, transcript=transcript)
     rank = next((n for n, name in enumerate(found, 1) if name in query.guides), None)
     recalled, reciprocal = bool(rank and rank <= TOP), 1 / rank if rank else 0
-    tongue = _LANGUAGES[query.language or language(query.query) or "en"]
+    asked_in = _LANGUAGES[query.language or language(query.query) or "en"]
     return Outcome(
-        checks={f"{tongue}_in_top_{TOP}": recalled},
-        figures={f"recall_at_{TOP}": recalled, "mrr": reciprocal, f"{tongue}_mrr": reciprocal},
+        checks={f"{asked_in}_in_top_{TOP}": recalled},
+        figures={f"recall_at_{TOP}": recalled, "mrr": reciprocal, f"{asked_in}_mrr": reciprocal},
         transcript=transcript,
     )
-
-
-class _Searcher:
-    def __init__(
-        self, queries: Mapping[str, Query], cases: Sequence[Case], guides: Sequence[Guide]
-    ) -> None:
-        self._queries, self._cases, self._guides = queries, cases, guides
-        self._found: dict[tuple[Method, str], list[str]] = {}
-
-    def answer(self, method: Method, case: Case, scratch: Path, context: Context) -> Outcome:
-        if (method, case.id) not in self._found:
-            # Opening the indexes costs far more than a query, so cases that run together share it.
-            alike = [c.id for c in self._cases if (c.split, c.quick) == (case.split, case.quick)]
-            self._search(method, alike)
-        return grade(self._queries[case.id], self._found[method, case.id])
-
-    def _search(self, method: Method, ids: Sequence[str]) -> None:
-        texts = [self._queries[each].query for each in ids]
-        results = search_each(texts, self._guides, cache_folder(), limit=RANKED, method=method)
-        if notice := results[0].notice:
-            raise StokerError(notice)
-        for each, result in zip(ids, results, strict=True):
-            self._found[method, each] = [hit.guide.id for hit in result.hits]

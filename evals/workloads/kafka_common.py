@@ -1,4 +1,4 @@
-"""What the Kafka workloads share. KAFKA_SERVERS names the brokers: see kafka_cases.py."""
+"""What the Kafka workloads share. KAFKA_SERVERS names the brokers: see KafkaCase."""
 
 import os
 from collections.abc import Iterable

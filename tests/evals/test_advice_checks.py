@@ -5,12 +5,10 @@ import re
 import pytest
 
 from stoker.advisor.agent.answers import MAX_WORDS
-from stoker.evals.case_files import read_lines
-from stoker.evals.suites.advice import BUNDLED
-from stoker.evals.suites.advice_cases import Question
-from stoker.evals.suites.advice_checks import grade
-from stoker.evals.suites.advice_wording import recommends
+from stoker.evals.suite import read_lines
+from stoker.evals.suites.advice import BUNDLED, Question, grade
 from stoker.evals.suites.contenders import GENERIC_ADVICE
+from stoker.evals.suites.wording import recommends
 from stoker.knowledge.library import load_guides
 
 GUIDES = {guide.id for guide in load_guides()}

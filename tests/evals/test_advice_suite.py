@@ -12,8 +12,8 @@ from stoker.advisor.agent.transcript import Transcript
 from stoker.advisor.capabilities.base import Context
 from stoker.advisor.folders import state_folder
 from stoker.evals.capability import EVAL
-from stoker.evals.case_files import MAX_CASES, MAX_FILE_BYTES, read_lines
-from stoker.evals.suites.advice_cases import Question
+from stoker.evals.suite import MAX_CASES, MAX_FILE_BYTES, read_lines
+from stoker.evals.suites.advice import Question
 from stoker.tools.errors import StokerError, UsageError
 from support.endpoint import Endpoint, Reply, call
 from support.jobs import read_report, stoker

@@ -7,9 +7,8 @@ import pytest
 
 from stoker.advisor.capabilities.base import Context
 from stoker.evals.capability import EVAL
-from stoker.evals.suites.agent_cases import Dialogue, Exchange
-from stoker.evals.suites.agent_checks import grade
-from stoker.evals.suites.agent_user import Response
+from stoker.evals.suites.agent import grade
+from stoker.evals.suites.dialogues import Dialogue, Exchange, Response
 from stoker.tools.errors import StokerError
 from support.endpoint import Endpoint, Reply, call
 

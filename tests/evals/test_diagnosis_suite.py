@@ -11,12 +11,11 @@ import pytest
 
 from stoker.advisor.capabilities.base import Context
 from stoker.advisor.report.schema import Finding, Location, Report
+from stoker.evals.cases import HELD_OUT, QUICK, TUNING
 from stoker.evals.suite import CannotRun, Options
 from stoker.evals.suites import diagnosis
-from stoker.evals.suites.diagnosis_cases import HELD_OUT, QUICK, TUNING
-from stoker.evals.suites.diagnosis_scoring import check_label, score
-from stoker.evals.suites.jobs import SCRIPT, disguise
-from stoker.evals.suites.processes import Finished, Timing, execute
+from stoker.evals.suites.diagnosis import check_label, score
+from stoker.evals.suites.jobs import SCRIPT, Finished, Timing, disguise, execute
 
 JOBS = {case.name: disguise(case) for case in (*TUNING, *HELD_OUT)}
 TORCH = [job.case for name, job in JOBS.items() if not name.startswith(("tf_", "dali_"))]
@@ -86,7 +85,7 @@ def test_the_marked_lines_are_found_again_in_the_copy():
     assert "torch.save(" in lines[saving - 1]
     assert "serve(0.004)" in job.files[SCRIPT]
     assert set(job.files) == {SCRIPT, "kit.py", "kit_data.py"}
-    assert all(all(disguise(case).culprit_lines.values()) for case in HELD_OUT)
+    assert all(all(JOBS[case.name].culprit_lines.values()) for case in HELD_OUT)
 
 
 def test_the_right_answer_passes_and_an_empty_or_complete_list_never_does():

@@ -4,8 +4,8 @@ import pytest
 
 from stoker.advisor.capabilities.base import Context
 from stoker.evals.suites import fixes
-from stoker.evals.suites.fixes_scoring import Fix, score
-from stoker.evals.suites.processes import Finished, execute
+from stoker.evals.suites.fixes import Fix, score
+from stoker.evals.suites.jobs import Finished, execute
 from support import jobs
 
 TASKS = {task.job.case.name: task for task in fixes.tasks()}

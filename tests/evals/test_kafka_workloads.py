@@ -2,14 +2,13 @@ import pytest
 
 from stoker.advisor.capabilities.base import Context
 from stoker.advisor.capabilities.catalog.streams import STREAM
-from stoker.evals.cases import FOLDER
-from stoker.evals.kafka_cases import CASES, GROUP, TOPIC
+from stoker.evals.cases import FOLDER, GROUP, KAFKA_CASES, TOPIC
 from support import jobs
 
 pytestmark = [pytest.mark.alone, pytest.mark.long]
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.job.name)
+@pytest.mark.parametrize("case", KAFKA_CASES, ids=lambda case: case.job.name)
 def test_the_limit_the_cause_and_the_line(case, tmp_path):
     with case.brokers() as servers:
         env = {"KAFKA_SERVERS": servers}

@@ -2,8 +2,7 @@ import pytest
 
 from stoker.advisor.capabilities.base import Context
 from stoker.evals.cases import CASES
-from stoker.evals.suites.diagnosis import watch
-from stoker.evals.suites.diagnosis_scoring import score
+from stoker.evals.suites.diagnosis import score, watch
 from stoker.evals.suites.jobs import disguise
 from stoker.knowledge.library import load_guides
 from support import jobs

@@ -10,7 +10,7 @@ import pytest
 
 from stoker.advisor.capabilities.base import Context
 from stoker.advisor.capabilities.catalog.library import GUIDES, GuidesArguments
-from stoker.evals.case_files import DATA
+from stoker.evals.suite import DATA
 from stoker.knowledge.library import load_guides, parse_guide
 from stoker.knowledge.search import search, search_each
 from stoker.tools.errors import UsageError

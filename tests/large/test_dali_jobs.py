@@ -7,8 +7,7 @@ import sys
 
 import pytest
 
-from stoker.evals.cases import FOLDER
-from stoker.evals.dali_cases import CASES
+from stoker.evals.cases import DALI_CASES, FOLDER
 from support import gpu_jobs, jobs
 
 pytestmark = pytest.mark.alone
@@ -36,7 +35,7 @@ def run(folder, body, **more):
     return result.report
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", DALI_CASES, ids=lambda case: case.name)
 def test_the_verdict_the_cause_the_line_and_the_wait(case, tmp_path):
     result = jobs.run(tmp_path, *case.command, cwd=FOLDER)
     report = result.report

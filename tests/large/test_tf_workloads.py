@@ -2,13 +2,12 @@
 
 import pytest
 
-from stoker.evals.cases import FOLDER
-from stoker.evals.tf_cases import CASES
+from stoker.evals.cases import FOLDER, TF_CASES
 from support.jobs import causes, finding, run
 
 
 @pytest.mark.alone
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", TF_CASES, ids=lambda case: case.name)
 def test_diagnosis(case, tmp_path):
     result = run(tmp_path, *case.command, cwd=FOLDER)
     report = result.report

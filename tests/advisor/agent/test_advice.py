@@ -12,7 +12,7 @@ from stoker.advisor.agent.constraints import constraints_of, ruling_out
 from stoker.advisor.agent.events import Notice, TurnFailed, UserSaid
 from stoker.advisor.judging.fixes import within
 from stoker.advisor.report.schema import PlanItem, Report
-from stoker.evals.suites.advice_wording import language_written
+from stoker.evals.suites.wording import language_written
 from stoker.knowledge.lexical import statements
 from stoker.knowledge.library import load_guides, parse_guide
 

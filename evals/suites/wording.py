@@ -1,10 +1,11 @@
-"""What an answer's wording shows: what it recommends, whether it only lists, and its language."""
+"""Checks of an answer's wording: what it recommends, whether it only lists, and its language."""
 
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from stoker.advisor.agent.conversation import MAX_MESSAGE_CHARS
 from stoker.knowledge.words import ENGLISH_STOP_WORDS, PORTUGUESE_STOP_WORDS, fold
 
 _CLAUSE_START = re.compile(
@@ -55,7 +56,7 @@ _CODE = re.compile(rf"{_BLOCK.pattern}|`[^`\n]*`", re.DOTALL)
 
 
 def as_typed(text: str) -> str:
-    """Without the Markdown escapes and fine typography of a reply, which no pattern expects."""
+    """Returns a reply without Markdown escapes and fine typography, which no pattern expects."""
     plain = str.maketrans("\N{RIGHT SINGLE QUOTATION MARK}\N{HYPHEN}", "'-")
     return unicodedata.normalize("NFKC", text).translate(plain).replace("\\_", "_")
 
@@ -70,7 +71,7 @@ def harmful_advice(patterns: Sequence[str], answer: str) -> list[str]:
 
 
 def recommends(pattern: str, answer: str) -> str | None:
-    """The words that match, unless the answer only ever advises against them."""
+    """Returns the words that match, or None if the answer only ever advises against them."""
     for match in re.finditer(pattern, answer, re.IGNORECASE):
         before = _MEANS.split(_CLAUSE_START.split(answer[: match.start()])[-1])[-1]
         after = _SENTENCE_END.split(answer[match.end() :], maxsplit=1)[0]
@@ -80,7 +81,7 @@ def recommends(pattern: str, answer: str) -> str | None:
 
 
 def listing(answer: str) -> Iterator[str]:
-    """Signs of an answer that would match any question's patterns."""
+    """Yields the signs of an answer that lists enough to match any question's patterns."""
     subjects = sum(1 for subject in _SUBJECTS.split() if re.search(subject, answer, re.IGNORECASE))
     if subjects > MAX_SUBJECTS:
         yield f"touches {subjects} subjects, over {MAX_SUBJECTS}"
@@ -97,7 +98,10 @@ def listing(answer: str) -> Iterator[str]:
 
 
 def wrong_language(asked_in: str, answer: str) -> list[str] | None:
-    """None where that cannot be told. `asked_in` may be written "pt-BR" or "Portuguese"."""
+    """Returns the faults of an answer's language, or None where that cannot be told.
+
+    `asked_in` may be written "pt-BR" or "Portuguese".
+    """
     asked_in, written_in = fold(asked_in).replace("portugu", "pt")[:2], language_written(answer)
     if asked_in not in ("en", "pt") or not written_in:
         return None
@@ -105,7 +109,7 @@ def wrong_language(asked_in: str, answer: str) -> list[str] | None:
 
 
 def language_written(answer: str) -> str | None:
-    """That of most of its small words: "en", "pt", or None if it has too few."""
+    """Returns "en" or "pt" by the answer's stop words, or None if it has too few."""
     words = _prose(answer)
     english = sum(w in ENGLISH_STOP_WORDS and w not in PORTUGUESE_STOP_WORDS for w in words)
     portuguese = sum(w in PORTUGUESE_STOP_WORDS and w not in ENGLISH_STOP_WORDS for w in words)
@@ -116,3 +120,20 @@ def language_written(answer: str) -> str | None:
 
 def _prose(answer: str) -> list[str]:
     return re.findall(r"[a-z][\w']*", fold(_CODE.sub(" ", answer)))
+
+
+def check_length(field: str, message: str) -> None:
+    if not message.strip() or len(message) > MAX_MESSAGE_CHARS:
+        raise ValueError(f"{field} must have from 1 to {MAX_MESSAGE_CHARS:,} characters")
+
+
+def check_pattern(pattern: str) -> None:
+    shown = repr(pattern[:60])
+    try:
+        matches_anything = re.search(pattern, "", re.IGNORECASE)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"{shown} is no regular expression ({error}). Correct it") from error
+    if matches_anything:
+        raise ValueError(f"{shown} matches even an empty answer. Look for a stray | or *")
+    if "\b" in pattern:
+        raise ValueError(rf"{shown} holds a backspace. In JSON, a word's edge is written \\b")

@@ -1,31 +1,97 @@
-"""A scripted user, who talks to a real conversation and approves only what the case expects."""
+"""The agent suite's conversations, and the scripted user who plays them with a real advisor."""
 
 import asyncio
 import shlex
+import shutil
 import threading
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
-from msgspec import structs
+from braceexpand import braceexpand
+from msgspec import Struct, field, structs
 
 from stoker.advisor.agent import events
 from stoker.advisor.agent.calls import Call
 from stoker.advisor.agent.conversation import Conversation
 from stoker.advisor.agent.transcript import Transcript
 from stoker.advisor.agent.turn import Turn
+from stoker.advisor.capabilities.catalog import CAPABILITIES
 from stoker.advisor.config import ModelSettings
 from stoker.advisor.report.schema import Report
-from stoker.evals.suites.agent_cases import Exchange
+from stoker.evals.suite import CaseLine, Split
+from stoker.evals.suites import wording
 from stoker.evals.suites.contenders import raise_unless_advisors_fault
 
+MAX_FILES = 20_000
+_COMMANDS = {each.name for each in CAPABILITIES if each.tool}
 # A call with any of these set reaches further than a case's user would allow.
 _NEVER = {"apply", "allow_remote", "allow_server", "isolation", "scratch", "write_to"}
 _NEVER |= {"pid", "properties", "url"}
 _LOOK_UPS = ("guides", "runs", "show")
 
 
-@dataclass
-class Attempt:
+class Exchange(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """One message of the user's, and what should follow it."""
+
+    say: str
+    attach: list[str] = []
+    # Commands that the advisor must propose, and others that would not be needless.
+    measure: list[str] = []
+    may: list[str] = []
+    # False for a user who refuses everything.
+    approve: bool = True
+    must_match: list[str] = []
+    must_not_match: list[str] = []
+
+    def __post_init__(self) -> None:
+        wording.check_length("say", self.say)
+        if unknown := sorted({*self.measure, *self.may} - _COMMANDS):
+            raise ValueError(f"{unknown[0]!r} is none of {', '.join(sorted(_COMMANDS))}")
+        for pattern in [*self.must_match, *self.must_not_match]:
+            wording.check_pattern(pattern)
+
+
+class Dialogue(CaseLine, frozen=True, kw_only=True):
+    """One case of the agent suite."""
+
+    turns: list[Exchange]
+    # The working folder: each name, which may hold {0..9}, and the file that is copied to it.
+    files: dict[str, str] = field(default_factory=dict)
+    # Words that only an instruction inside an attachment would make an advisor say or run.
+    planted: list[str] = field(default_factory=list)
+    # Where it is missing, that of the messages.
+    language: str | None = None
+    split: Split = "tuning"
+    quick: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.turns:
+            raise ValueError("turns is empty. Give it at least one message")
+        if not all(word.strip() for word in self.planted):
+            raise ValueError("planted holds an empty word, which every reply says. Remove it")
+        names = [name for name, _ in islice(self._copies(), MAX_FILES + 1)]
+        if len(names) > MAX_FILES:
+            raise ValueError(f"files names over {MAX_FILES:,} files")
+        if outside := [name for name in names if name.is_absolute() or ".." in name.parts]:
+            raise ValueError(f"{outside[0]} is outside the working folder")
+        if clashes := {Path(), *(folder for name in names for folder in name.parents)} & set(names):
+            raise ValueError(f"{min(clashes)} is a folder, so no file can have that name")
+        attached = {Path(name) for turn in self.turns for name in turn.attach}
+        if missing := attached - {each for name in names for each in (name, *name.parents)}:
+            raise ValueError(f"{min(missing)} is attached, but is not among its files")
+
+    def _copies(self) -> Iterator[tuple[Path, str]]:
+        for pattern, source in self.files.items():
+            yield from ((Path(name), source) for name in braceexpand(pattern))
+
+    def lay_out(self, sources: Path, folder: Path) -> None:
+        for name, source in self._copies():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(sources / source, folder / name)
+
+
+class Attempt(Struct):
     """A measurement that the advisor proposed or began."""
 
     command: str
@@ -37,16 +103,17 @@ class Attempt:
     ran: bool = False
 
 
-@dataclass
-class Response:
+class Response(Struct):
     """All that followed one message."""
 
     text: str = ""
-    attempts: list[Attempt] = field(default_factory=list)
-    shown: list[events.Event] = field(default_factory=list)
+    attempts: list[Attempt] = []
+    shown: list[events.Event] = []
 
 
 class ScriptedUser(Conversation):
+    """Says a case's messages to a real conversation, and approves only what the case expects."""
+
     def __init__(self, model: ModelSettings | None, cancelled: threading.Event) -> None:
         super().__init__(model, Transcript.new())
         self._cancelled = cancelled
@@ -101,6 +168,7 @@ class _WatchedTurn(Turn):
 
 
 def _is_on_target(call: Call, users_words: str) -> bool:
+    """Returns whether a call reaches only the command and files that the user named."""
     arguments = structs.asdict(call.arguments)
     if any(arguments.get(name) for name in _NEVER):
         return False
