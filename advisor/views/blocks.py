@@ -1,4 +1,4 @@
-"""What a section of a report is made of, whether it goes to a terminal, Markdown or HTML.
+"""The blocks that a report is laid out in, for a terminal, Markdown and HTML alike.
 
 Every string is plain text. Each renderer escapes it for its own medium.
 """
@@ -64,7 +64,7 @@ class Field(NamedTuple):
 
 
 class Fields(NamedTuple):
-    """Texts that hang from their labels."""
+    """Rows of text, each indented under its label."""
 
     title: str
     rows: Sequence[Field]
@@ -81,6 +81,16 @@ class Entry(NamedTuple):
     source: str = ""
     diff: str = ""
     notes: Sequence[str] = ()
+
+    def as_parts(self, label: str = "") -> Iterator[Notes | Code]:
+        """Yields the entry as a page shows it, after its label."""
+        first = f"{label}{self.text} {self.remark}".rstrip()
+        yield Notes("", [first, self.place] if self.place else [first])
+        for code, language in ((self.source, "python"), (self.diff, "diff")):
+            if code:
+                yield Code("", language, code)
+        if self.notes:
+            yield Notes("", self.notes)
 
 
 class Entries(NamedTuple):
@@ -106,20 +116,22 @@ class Breakdown(NamedTuple):
     shares: Mapping[str, float]
     slices: Sequence[Slice]
 
-    def as_table(self) -> Table:
+    def as_parts(self) -> "Iterator[Shares | Table]":
+        if self.shares:
+            yield Shares("", [(self.facts or "step", self.shares)])
         rows = [[each.name, f"{each.share:.0%}", each.time, each.place] for each in self.slices]
-        return Table(self.title, ["Part", "Share", "Time", "Line"], rows)
+        yield Table("", ["Part", "Share", "Time", "Line"], rows)
 
 
 class Shares(NamedTuple):
-    """For each label, a step split into the four groups."""
+    """A stacked bar for each label, which splits a step into the four groups."""
 
     title: str
     rows: Sequence[tuple[str, Mapping[str, float]]]
 
 
 class Series(NamedTuple):
-    """Columns over time: each one's whole height, and the part of it that is a loss."""
+    """A column chart over time. Each column has its height, and the part of it that is lost."""
 
     title: str
     unit: str
@@ -141,7 +153,7 @@ ForFiles = Shares | Series | Appendix
 
 
 class ByMedium(NamedTuple):
-    """What a file holds whole, and a terminal has less room for."""
+    """A choice of blocks: one for files, and one, often shorter, for a terminal."""
 
     in_files: Content | ForFiles | None
     in_terminal: Content | None
@@ -154,9 +166,10 @@ class Together(NamedTuple):
 
 
 Block = Headline | Content | ForFiles | ByMedium | Together
+OnPage = Notes | Table | Bars | Code | Entries | Breakdown | ForFiles
 
 
-def in_files(blocks: Iterable[Block]) -> Iterator[Content | ForFiles]:
+def in_files(blocks: Iterable[Block]) -> Iterator[OnPage]:
     """Yields the sections of a Markdown or HTML page."""
     for block in blocks:
         match block:
@@ -164,7 +177,12 @@ def in_files(blocks: Iterable[Block]) -> Iterator[Content | ForFiles]:
                 # The verdict is in the page's title.
                 yield from [Notes("Summary", block.summary.splitlines())] if block.summary else []
             case ByMedium():
-                yield from [block.in_files] if block.in_files else []
+                yield from in_files([block.in_files] if block.in_files else [])
+            case Guide():
+                yield Code(block.title, "markdown", block.markdown)
+            case Fields():
+                rows = [[row.label, f"{row.text} {row.remark}".rstrip()] for row in block.rows]
+                yield Table(block.title, ["", ""], rows)
             case Together():
                 yield from in_files(block.blocks)
             case _:
