@@ -6,8 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import asdict
 
 from stoker.advisor.judging.fixes import Need
-from stoker.advisor.report.dataset import DecoderRace, Race, shuffled_lap
-from stoker.advisor.report.names import title_of
+from stoker.advisor.report.dataset import DecoderRace, Race, shuffled_lap, title_of
 from stoker.advisor.report.schema import PlanItem
 from stoker.advisor.units import counted, number
 from stoker.tools.evidence.dataset import ORIGINAL, Cache, Lap, RaceEvidence

@@ -2,7 +2,7 @@
 
 import math
 
-from stoker.advisor.report.sizing import (
+from stoker.advisor.report.storage import (
     CacheSize,
     OptionName,
     Shards,
