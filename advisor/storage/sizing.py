@@ -22,7 +22,7 @@ SHARDS_PER_READER = 4
 DRIVE_BYTES = 3.84e12
 MAX_DRIVES = 8
 
-# From the vendors' guidance, cited in docs/sizing.md.
+# From the vendors' guidance, cited in docs/storage.md.
 PREFIX_READS_PER_S = 5500
 CONNECTION_BYTES_PER_S = 85e6
 FIRST_BYTE_S = 0.1
