@@ -19,8 +19,8 @@ from stoker.advisor.views.job import stack_lines
 from stoker.tools.evidence.job import JobEvidence, Silence
 from stoker.tools.job.attach import watch_from_outside
 from stoker.tools.job.command import Command
-from stoker.tools.job.recording import Pulse
-from stoker.tools.job.room import recording_folder
+from stoker.tools.job.heartbeats import Heartbeat
+from stoker.tools.job.recording import recording_folder
 from stoker.tools.job.watch import Limits, Observer, watch
 from stoker.tools.job.watchdog import job_watchdog
 
@@ -65,7 +65,9 @@ def _watch(command: Command, limits: Limits, context: Context) -> JobEvidence:
         context.progress(Progress(f"Stopping once the job has written {path}", alert=True))
 
     observer = Observer(
-        on_pulses=lambda elapsed_s, pulses: context.progress(Progress(_live(elapsed_s, pulses))),
+        on_heartbeats=lambda elapsed_s, pulses: context.progress(
+            Progress(_live(elapsed_s, pulses))
+        ),
         report_if_hung=report_if_hung,
         is_saving=hang.is_saving,
         cancelled=context.cancelled,
@@ -79,7 +81,7 @@ def _watch(command: Command, limits: Limits, context: Context) -> JobEvidence:
     return replace(evidence, gaps=[*gaps, *evidence.gaps])
 
 
-def _live(elapsed_s: float, pulses: Sequence[Pulse]) -> str:
+def _live(elapsed_s: float, pulses: Sequence[Heartbeat]) -> str:
     pulse = max(pulses, key=lambda each: each.wait_share or 0, default=None)
     if pulse is None or not pulse.steps:
         return f"{elapsed_s:.0f} s: {'warming up' if pulse else 'waiting for the first batch'}"

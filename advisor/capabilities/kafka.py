@@ -16,7 +16,7 @@ from stoker.advisor.streams.kafka_job import ConsumingJob, consuming_job
 from stoker.advisor.streams.kafka_report import kafka_report
 from stoker.tools.datasets.extras import require
 from stoker.tools.errors import StokerError, UsageError
-from stoker.tools.evidence.kafka import ClientSetting
+from stoker.tools.evidence.streams import ClientSetting
 from stoker.tools.streams.kafka_settings import parse_address, settings_in_code
 
 _MAX_SOURCE_FILES = 50

@@ -6,7 +6,7 @@ from pathlib import Path
 from stoker.advisor.capabilities.base import Context, full_path
 from stoker.advisor.capabilities.catalog.jobs import ExportArguments
 from stoker.advisor.report.schema import Report
-from stoker.tools.job.export import export_probe
+from stoker.tools.job.command import export_probe
 
 
 def export(arguments: ExportArguments, context: Context) -> Report:

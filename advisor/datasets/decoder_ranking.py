@@ -10,7 +10,7 @@ from stoker.advisor.report.dataset import DecoderRace
 from stoker.advisor.report.names import title_of
 from stoker.advisor.report.schema import PlanItem
 from stoker.advisor.units import counted, number
-from stoker.tools.evidence.decoders import DecoderRaceEvidence, Pace
+from stoker.tools.evidence.dataset import DecoderRaceEvidence, Pace
 
 _USUAL = "pillow"
 _ON_THE_GPU = "dali_mixed"

@@ -12,8 +12,7 @@ from stoker.advisor.judging.judge import Diagnosis
 from stoker.advisor.report.schema import Finding, PlanItem
 from stoker.advisor.units import amount, counted, duration
 from stoker.tools.datasets.delta.addresses import address_of
-from stoker.tools.evidence.dataset import DatasetEvidence
-from stoker.tools.evidence.delta import SMALL_FILE_BYTES, DeltaTable
+from stoker.tools.evidence.dataset import SMALL_FILE_BYTES, DatasetEvidence, DeltaTable
 
 # delta-rs checkpoints this often by default, and Spark more often.
 _USUAL_COMMITS = 100

@@ -10,8 +10,7 @@ from stoker.advisor.judging.fixes import FixKind, Need
 from stoker.advisor.judging.judge import Diagnosis
 from stoker.advisor.report.schema import Finding, PlanItem
 from stoker.advisor.units import amount, counted
-from stoker.tools.evidence.dataset import DatasetEvidence, Layout
-from stoker.tools.evidence.delta import SMALL_FILE_BYTES
+from stoker.tools.evidence.dataset import SMALL_FILE_BYTES, DatasetEvidence, Layout
 
 _ASSUMED_WORKERS = 4
 _NAMED_FILES = 3

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from stoker.tools.evidence.host import HostEvidence, TreeSample
+from stoker.tools.evidence.job import HostEvidence, TreeSample
 from stoker.tools.evidence.processes import CpuUse, TrainerRecord
 
 Restriction = Literal["affinity", "quota", "slurm"]

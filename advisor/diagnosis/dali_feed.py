@@ -14,7 +14,7 @@ from stoker.advisor.diagnosis.rank import RankProfile
 from stoker.advisor.diagnosis.stages import IDLE
 from stoker.advisor.diagnosis.waits import BLOCKED_CORES, wait_in
 from stoker.advisor.report.schema import Location
-from stoker.tools.evidence.dali import DaliOperator, DaliPipeline, DaliSource, TaskTime
+from stoker.tools.evidence.pipelines import DaliOperator, DaliPipeline, DaliSource, TaskTime
 from stoker.tools.evidence.processes import Ledger
 from stoker.tools.evidence.stacks import Sample, Stack, users_frame
 

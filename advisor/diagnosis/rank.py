@@ -13,7 +13,7 @@ from stoker.advisor.diagnosis.traced_parts import split_trace
 from stoker.advisor.report.gpu import Gpu, summarize_gpu
 from stoker.advisor.report.schema import Group, Location
 from stoker.advisor.report.text import place
-from stoker.tools.evidence.gpu import GpuRecord
+from stoker.tools.evidence.job import GpuRecord
 from stoker.tools.evidence.processes import Ledger, TrainerRecord
 from stoker.tools.evidence.timeline import Timeline
 

@@ -12,9 +12,9 @@ from stoker.advisor.diagnosis.places import Tally, locate
 from stoker.advisor.diagnosis.rank import RankProfile
 from stoker.advisor.diagnosis.waits import BLOCKED_CORES, HELPERS, wait_in
 from stoker.advisor.report.schema import Location
+from stoker.tools.evidence.pipelines import TfPipeline, TfStage, TfUse
 from stoker.tools.evidence.processes import Ledger, TrainerRecord
 from stoker.tools.evidence.stacks import Frame, Stack, users_frame
-from stoker.tools.evidence.tf_data import TfPipeline, TfStage, TfUse
 
 _NAMES = {"reader": "file reader", "other": "stage"}
 _WORKING_KINDS = ("map", "filter", "interleave", "flat_map", "reader", "generator")

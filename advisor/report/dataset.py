@@ -2,8 +2,14 @@
 
 from msgspec import Struct
 
-from stoker.tools.evidence.dataset import Cache, Entrant, Lap, Layout, RaceEvidence
-from stoker.tools.evidence.decoders import DecoderRaceEvidence
+from stoker.tools.evidence.dataset import (
+    Cache,
+    DecoderRaceEvidence,
+    Entrant,
+    Lap,
+    Layout,
+    RaceEvidence,
+)
 
 
 class Recipe(Struct, frozen=True, kw_only=True):

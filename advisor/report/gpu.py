@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from stoker.tools.evidence.gpu import GpuProcess, GpuRecord, GpuSample
+from stoker.tools.evidence.job import GpuProcess, GpuRecord, GpuSample
 
 TIMELINE_POINTS = 60
 

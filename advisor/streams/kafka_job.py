@@ -16,7 +16,7 @@ from stoker.advisor.judging.judge import Diagnosis, ranked
 from stoker.advisor.report.schema import Finding, Location, PlanItem, Report
 from stoker.advisor.units import duration
 from stoker.tools.errors import UsageError
-from stoker.tools.evidence.kafka import ClientSetting
+from stoker.tools.evidence.streams import ClientSetting
 from stoker.tools.streams.kafka_settings import POLL_INTERVAL
 
 _CAUSES = (Cause.KAFKA_WAIT, Cause.SYNCHRONOUS_COMMIT, Cause.SLOW_DESERIALIZATION)

@@ -12,7 +12,7 @@ from stoker.advisor.report.text import place
 from stoker.advisor.streams.kafka_job import ConsumingJob
 from stoker.advisor.streams.kafka_topic import AUTO_COMMIT_S, IN_FLIGHT_S, GroupProgress
 from stoker.advisor.units import counted, duration, number
-from stoker.tools.evidence.kafka import ClientSetting, Reading, TopicEvidence
+from stoker.tools.evidence.streams import ClientSetting, Reading, TopicEvidence
 from stoker.tools.streams.kafka_settings import POLL_INTERVAL
 
 _FAR_FASTER = 2

@@ -25,7 +25,7 @@ from stoker.advisor.streams.kafka_topic import (
     topic_section,
 )
 from stoker.advisor.units import counted, duration, number
-from stoker.tools.evidence.kafka import ClientSetting, TopicEvidence
+from stoker.tools.evidence.streams import ClientSetting, TopicEvidence
 
 _LARGE_LAG = 1000
 _LARGE_LAG_S = 30

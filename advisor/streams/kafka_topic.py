@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Literal
 
 from stoker.advisor.report.kafka import KafkaPartition, KafkaStream
-from stoker.tools.evidence.kafka import Offsets, TopicEvidence
+from stoker.tools.evidence.streams import Offsets, TopicEvidence
 
 # Clients commit every 5 s by default. This allows for a late one.
 AUTO_COMMIT_S = 7.0

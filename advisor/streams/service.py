@@ -13,7 +13,7 @@ from stoker.advisor.report.schema import Finding, PlanItem, Report, Setting
 from stoker.advisor.report.stream import Stream
 from stoker.advisor.storage.measured import MeasuredJob
 from stoker.advisor.units import counted, duration, number, rate, size
-from stoker.tools.evidence.data_service import ServiceEvidence, Tally
+from stoker.tools.evidence.streams import ServiceEvidence, Tally
 
 _WARM_UP_SHARE = 0.2
 _MIN_SECONDS = 0.2

@@ -12,7 +12,7 @@ from stoker.advisor.diagnosis.rules import hang
 from stoker.advisor.tuning.tuner import Terms
 from stoker.tools.errors import StokerError
 from stoker.tools.evidence.job import JobEvidence, Silence
-from stoker.tools.job.recording import Pulse
+from stoker.tools.job.heartbeats import Heartbeat
 from stoker.tools.job.watch import Limits, Observer, watch
 from stoker.tools.trials.sandbox import Sandbox
 
@@ -25,7 +25,7 @@ _UNTRAINED_S = 30
 def look(sandbox: Sandbox, terms: Terms) -> JobEvidence:
     enough = threading.Event()
 
-    def on_pulses(elapsed_s: float, pulses: Sequence[Pulse]) -> None:
+    def on_pulses(elapsed_s: float, pulses: Sequence[Heartbeat]) -> None:
         terms.say("Watching the job as it is" if pulses else "Waiting for the first batch")
         training = [pulse for pulse in pulses if pulse.trains] or pulses
         if terms.is_cancelled() or (training and all(map(_has_enough, training))):
@@ -64,7 +64,7 @@ def _refuse_tensorflow(job: JobProfile) -> None:
         )
 
 
-def _has_enough(pulse: Pulse) -> bool:
+def _has_enough(pulse: Heartbeat) -> bool:
     if not pulse.trains:
         return pulse.seconds > _UNTRAINED_S
     return any(pulse.steps >= steps and pulse.seconds >= seconds for steps, seconds in _ENOUGH)

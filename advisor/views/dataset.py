@@ -6,9 +6,7 @@ from stoker.advisor.report.dataset import Dataset, DecoderRace, Race, shuffled_l
 from stoker.advisor.report.names import title_of
 from stoker.advisor.units import amount, counted, duration, number, rate
 from stoker.advisor.views.blocks import Bar, Bars, Block, Notes, Table
-from stoker.tools.evidence.dataset import Entrant
-from stoker.tools.evidence.decoders import Contender
-from stoker.tools.evidence.delta import DeltaTable, Growth
+from stoker.tools.evidence.dataset import Contender, DeltaTable, Entrant, Growth
 
 _PERIODS = ((86400, "a day"), (3600, "an hour"), (60, "a minute"), (1, "a second"))
 

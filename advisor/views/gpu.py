@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from stoker.advisor.report.gpu import Gpu
 from stoker.advisor.units import gibibytes, megabytes_per_s, or_missing, percent
 from stoker.advisor.views.blocks import Block, ByMedium, Field, Fields, Series, Tone
-from stoker.tools.evidence.gpu import GpuProcess
+from stoker.tools.evidence.job import GpuProcess
 
 BARS = "▁▂▃▄▅▆▇█"
 _MISSING = "n/a"

@@ -10,8 +10,8 @@ from stoker.advisor.diagnosis.kafka_use import work_of
 from stoker.advisor.report.schema import Finding, Loader, Location, Report, Steps, StepTime
 from stoker.advisor.streams.kafka_job import consuming_job
 from stoker.advisor.streams.kafka_report import kafka_report
-from stoker.tools.evidence.kafka import ClientSetting, Offsets, Reading, TopicEvidence
 from stoker.tools.evidence.stacks import Frame
+from stoker.tools.evidence.streams import ClientSetting, Offsets, Reading, TopicEvidence
 from support.jobs import causes
 
 NOW = 1_800_000_000

@@ -8,8 +8,7 @@ from stoker.advisor.agent.events import UserSaid
 from stoker.advisor.diagnosis.judge import judge
 from stoker.advisor.diagnosis.libraries.kafka import COUNT_PARTITIONS
 from stoker.advisor.judging.fixes import within
-from stoker.tools.evidence.host import TreeSample
-from stoker.tools.evidence.job import JobEvidence
+from stoker.tools.evidence.job import JobEvidence, TreeSample
 from support.jobs import causes
 
 STEPS = 100

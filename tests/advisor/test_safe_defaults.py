@@ -15,7 +15,7 @@ from stoker.advisor.cli.main import main
 from stoker.advisor.folders import data_folder
 from stoker.advisor.tuning.diffs import apply_diff, make_diff
 from stoker.tools.errors import StokerError
-from stoker.tools.job.export import export_probe
+from stoker.tools.job.command import export_probe
 from support import jobs
 
 

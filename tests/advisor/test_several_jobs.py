@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from stoker.tools.job.export import export_probe
+from stoker.tools.job.command import export_probe
 from support import jobs
 from support.files import analyze
 

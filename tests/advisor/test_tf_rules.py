@@ -6,8 +6,16 @@ import pytest
 from msgspec.structs import replace
 
 from stoker.advisor.diagnosis.judge import judge
-from stoker.tools.evidence.host import HostEvidence, ProcessHistory, ProcessSample, TreeSample
-from stoker.tools.evidence.job import JobEvidence, Recording, Silence
+from stoker.tools.evidence.job import (
+    HostEvidence,
+    JobEvidence,
+    ProcessHistory,
+    ProcessSample,
+    Recording,
+    Silence,
+    TreeSample,
+)
+from stoker.tools.evidence.pipelines import AUTOTUNE, TfPipeline, TfService, TfStage, TfUse
 from stoker.tools.evidence.processes import (
     CpuLimits,
     CpuUse,
@@ -17,7 +25,6 @@ from stoker.tools.evidence.processes import (
     TrainerRecord,
 )
 from stoker.tools.evidence.stacks import Frame, Sample
-from stoker.tools.evidence.tf_data import AUTOTUNE, TfPipeline, TfService, TfStage, TfUse
 
 STEPS = 100
 ADDRESS = "grpc://localhost:5050"

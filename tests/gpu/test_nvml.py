@@ -8,8 +8,7 @@ import time
 import pytest
 
 from stoker.advisor.report.gpu import summarize_gpu
-from stoker.tools.gpu.matching import job_devices
-from stoker.tools.gpu.sampler import GpuSampler
+from stoker.tools.gpu.sampler import GpuSampler, job_devices
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.gpu

@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from stoker.tools.job.spy import explain_failure
+from stoker.tools.job.attach import explain_failure
 from support import jobs
 
 pytestmark = pytest.mark.alone

@@ -13,10 +13,8 @@ from rich.console import Console
 from stoker.advisor.report.gpu import Gpu, summarize_gpu
 from stoker.advisor.report.schema import Report
 from stoker.advisor.views.export import report_view
-from stoker.tools.evidence.gpu import GpuEvidence, GpuProcess, GpuRecord, GpuSample
-from stoker.tools.gpu.matching import NO_MATCH, job_devices
-from stoker.tools.gpu.processes import MAX_PROCESSES, update_processes
-from stoker.tools.gpu.thinning import thin
+from stoker.tools.evidence.job import GpuEvidence, GpuProcess, GpuRecord, GpuSample
+from stoker.tools.gpu.sampler import MAX_PROCESSES, NO_MATCH, halve, job_devices, update_processes
 from support import jobs
 from support.nvml import GIB, MIG_UUIDS, UUIDS, cuda_process_environment, stand_in_environment
 
@@ -289,8 +287,8 @@ def test_thinning_keeps_timestamps_peaks_and_pcie():
         GpuSample(unix_s=2.1, memory_used_bytes=1, utilization_share=0.5),
     ]
     kept = msgspec.structs.replace(samples[0], unix_s=2.1, utilization_share=0.5)
-    assert thin(samples) == [kept]
-    assert thin([GpuSample(unix_s=0), *samples]) == [GpuSample(unix_s=0), kept]
+    assert halve(samples) == [kept]
+    assert halve([GpuSample(unix_s=0), *samples]) == [GpuSample(unix_s=0), kept]
 
 
 MACHINE = GpuEvidence(

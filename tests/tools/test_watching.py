@@ -15,10 +15,9 @@ from stoker.tools.errors import UsageError
 from stoker.tools.evidence.processes import CpuLimits, Ledger, TrainerRecord, WorkerRecord
 from stoker.tools.evidence.stacks import Frame
 from stoker.tools.job import tree
-from stoker.tools.job.command import Command
-from stoker.tools.job.export import export_probe
+from stoker.tools.job.command import Command, export_probe
 from stoker.tools.job.recording import gather
-from stoker.tools.job.sampled import Observed, as_recording
+from stoker.tools.job.sampled import ObservedProcess, as_recording
 from stoker.tools.job.watch import Limits, Observer, watch
 from stoker.tools.probe import output, process
 from stoker.tools.probe.facts import rank_from_launcher
@@ -157,7 +156,7 @@ def test_from_outside_a_thread_of_autograds_is_not_taken_for_the_trainer():
         (1, "main"): Counter({(loop, draw): 75, (loop, backward): 25}),
         (1, "autograd"): Counter({(recompute, backward): 25}),
     }
-    seen = Observed("a", [], None, 1, True, CpuLimits(), (0.0,) * 4, (4.0, 1.0, 1.0, 0.0))
+    seen = ObservedProcess("a", [], None, 1, True, CpuLimits(), (0.0,) * 4, (4.0, 1.0, 1.0, 0.0))
 
     [trainer] = as_recording(threads, {}, {1: seen}, (0, 4)).trainers
 

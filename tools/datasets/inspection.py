@@ -10,8 +10,7 @@ from stoker.tools.datasets.media import SUFFIX_KINDS
 from stoker.tools.datasets.recognition import Selection, training_split
 from stoker.tools.datasets.store import Say, Store
 from stoker.tools.datasets.survey import MAX_OPENED_FILES, Survey
-from stoker.tools.evidence.dataset import DatasetEvidence, Layout
-from stoker.tools.evidence.delta import DELTA_LAKE
+from stoker.tools.evidence.dataset import DELTA_LAKE, DatasetEvidence, Layout
 
 _MAX_SIZED_FILES = 20_000
 _SIZING_LIMIT_S = 1.0

@@ -11,7 +11,7 @@ from itertools import islice
 from typing import BinaryIO
 
 from stoker.tools.errors import StokerError, UsageError
-from stoker.tools.evidence.delta import DELTA_LAKE
+from stoker.tools.evidence.dataset import DELTA_LAKE
 from stoker.tools.storage import patterns
 from stoker.tools.storage.objects import Bucket, StoredObject, is_object_url
 from stoker.tools.walk import walk

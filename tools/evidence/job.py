@@ -4,14 +4,96 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from stoker.tools.evidence.gpu import GpuEvidence
-from stoker.tools.evidence.host import HostEvidence
 from stoker.tools.evidence.processes import TrainerRecord, WorkerRecord
 from stoker.tools.evidence.readings import Readings
 from stoker.tools.evidence.timeline import Timeline
 
 # A loss of this share of the step makes a verdict.
 VERDICT_SHARE = 0.15
+
+
+class GpuSample(Struct, frozen=True, kw_only=True):
+    unix_s: float
+    utilization_share: float | None = None
+    sm_activity_share: float | None = None
+    memory_used_bytes: int | None = None
+    power_w: float | None = None
+    temperature_c: int | None = None
+    sm_clock_mhz: int | None = None
+    pcie_rx_bytes_per_s: float | None = None
+    pcie_tx_bytes_per_s: float | None = None
+    # Among "power_cap", "thermal", "hardware_slowdown" and "power_brake".
+    throttle_reasons: tuple[str, ...] | None = None
+
+
+class GpuProcess(Struct, frozen=True, kw_only=True):
+    pid: int
+    user: str | None = None
+    name: str | None = None
+    # The most it was seen to hold.
+    memory_bytes: int | None = None
+    # False where the PID may be another namespace's, as the host's is from inside a container.
+    local: bool = True
+
+
+class GpuRecord(Struct, frozen=True, kw_only=True):
+    index: int
+    uuid: str | None = None
+    name: str | None = None
+    memory_total_bytes: int | None = None
+    power_limit_w: float | None = None
+    default_power_limit_w: float | None = None
+    max_sm_clock_mhz: int | None = None
+    samples: list[GpuSample] = []
+    # Those seen at any time during the sampling.
+    processes: list[GpuProcess] | None = None
+    mig_uuids: list[str] = []
+    # This device's part of GpuEvidence.gaps, kept so that it can be dropped with the device.
+    gaps: list[str] = []
+
+
+class GpuEvidence(Struct, frozen=True, kw_only=True):
+    devices: list[GpuRecord] = []
+    gaps: list[str] = []
+
+
+class TreeSample(Struct, frozen=True, kw_only=True):
+    """Counters are totals since the watch began, and keep what ended processes had used."""
+
+    unix_s: float
+    processes: int
+    cpu_s: float
+    # Busy time of each of the machine's CPUs, whoever used it.
+    machine_cpu_s: list[float]
+    stoker_cpu_s: float
+    read_bytes: int | None
+    disk_read_bytes: int | None
+    write_bytes: int | None
+    memory_bytes: int | None
+    available_memory_bytes: int
+    shm_used_bytes: int | None
+
+
+class ProcessSample(Struct, frozen=True, array_like=True, gc=False):
+    unix_s: float
+    # Resident without shared memory; proportional; private.
+    rss_bytes: int
+    pss_bytes: int | None
+    uss_bytes: int | None
+    descriptors: int
+
+
+class ProcessHistory(Struct, frozen=True, kw_only=True):
+    pid: int
+    descriptor_limit: int | None
+    samples: list[ProcessSample]
+
+
+class HostEvidence(Struct, frozen=True, kw_only=True):
+    name: str
+    shm_total_bytes: int | None
+    samples: list[TreeSample]
+    processes: list[ProcessHistory]
 
 
 class Recording(Struct, frozen=True, kw_only=True):

@@ -4,9 +4,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from stoker.tools.evidence.dali import DaliPipeline
+from stoker.tools.evidence.pipelines import DaliPipeline, TfPipeline
 from stoker.tools.evidence.stacks import Frame, FrameNumbers, Sample, Stack
-from stoker.tools.evidence.tf_data import TfPipeline
 
 # Stands for the class's name, which is not seen from outside or in a trace.
 UNNAMED_DATASET = "the data set"

@@ -1,21 +1,115 @@
-"""Sampling every GPU in the background."""
+"""Samples every GPU in the background, and picks out those that a job used."""
 
+import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
-from typing import Self
+from pathlib import Path
+from typing import Self, TypeVar
 
-from stoker.tools.evidence.gpu import GpuEvidence, GpuRecord
-from stoker.tools.gpu.gaps import device_gaps
+import psutil
+from msgspec.structs import replace
+
+from stoker.tools.evidence.job import GpuEvidence, GpuProcess, GpuRecord, GpuSample
 from stoker.tools.gpu.nvml import Device, Unavailable, open_nvml
-from stoker.tools.gpu.recorder import Recorder
-from stoker.tools.gpu.thinning import thin
 
 # A driver in trouble can block a call for good. Leaving waits no longer than this for it.
 LEAVE_TIMEOUT_S = 0.5
 # A round of readings that takes this long is reported as stuck.
 STUCK_S = 5.0
+T = TypeVar("T")
+PCIE = "PCIe traffic"
+SM_ACTIVITY = "SM activity"
+MAX_PROCESSES = 64
+# Linux gives its first PID namespace this fixed inode.
+HOST_PID_NAMESPACE = 0xEFFFFFFC
+NO_MATCH = "No GPU figures are given, because no GPU could be matched to the job by UUID or by PID."
+
+
+class GpuRecorder:
+    def __init__(self, device: Device) -> None:
+        self.samples: list[GpuSample] = []
+        self._device = device
+        self._processes: list[GpuProcess] | None = None
+        self._measured: set[str] = set()
+        self._causes: dict[str, str] = {}
+        self._constants = GpuRecord(
+            index=device.index,
+            uuid=self._read("UUID", device.uuid),
+            name=self._read("name", device.name),
+            memory_total_bytes=self._read("memory size", device.memory_total_bytes),
+            power_limit_w=self._read("power limit", device.power_limit_w),
+            default_power_limit_w=self._read("default power limit", device.default_power_limit_w),
+            max_sm_clock_mhz=self._read("top SM clock", device.max_sm_clock_mhz),
+            mig_uuids=self._read("MIG UUIDs", device.mig_uuids) or [],
+        )
+
+    def sample(self, *, with_pcie: bool) -> None:
+        device = self._device
+        pcie = self._read(PCIE, device.pcie_bytes_per_s) if with_pcie else None
+        self.samples.append(
+            GpuSample(
+                unix_s=time.time(),
+                utilization_share=self._read("utilization", device.utilization_share),
+                sm_activity_share=self._read(SM_ACTIVITY, device.sm_activity_share),
+                memory_used_bytes=self._read("memory", device.memory_used_bytes),
+                power_w=self._read("power", device.power_w),
+                temperature_c=self._read("temperature", device.temperature_c),
+                sm_clock_mhz=self._read("SM clock", device.sm_clock_mhz),
+                pcie_rx_bytes_per_s=pcie[0] if pcie else None,
+                pcie_tx_bytes_per_s=pcie[1] if pcie else None,
+                throttle_reasons=self._read("throttling", device.throttle_reasons),
+            )
+        )
+        memory_bytes = self._read("processes", device.process_memory_bytes)
+        if memory_bytes is not None:
+            self._processes = update_processes(self._processes or [], memory_bytes)
+
+    def record(self) -> GpuRecord:
+        return replace(
+            self._constants,
+            samples=list(self.samples),
+            processes=self._processes,
+            gaps=[*self._reading_gaps(), *self._caveats()],
+        )
+
+    def _read(self, field: str, read: Callable[[], T]) -> T | None:
+        try:
+            value = read()
+        except Unavailable as failure:
+            self._causes[field] = str(failure)
+            return None
+        if value is not None:
+            self._measured.add(field)
+        return value
+
+    def _reading_gaps(self) -> list[str]:
+        """One for each cause, however many fields it cost."""
+        causes = dict(self._causes)
+        for field in (SM_ACTIVITY, PCIE):  # The first round does not always give these.
+            if field not in self._measured:
+                causes.setdefault(field, "the sampling was too short")
+        gaps = []
+        for cause in dict.fromkeys(causes.values()):
+            fields = [field for field in causes if causes[field] == cause]
+            extent = "no" if self._measured.isdisjoint(fields) else "missing"
+            gaps.append(f"{extent} readings of {', '.join(fields)}, because {cause}")
+        return gaps
+
+    def _caveats(self) -> list[str]:
+        processes = self._processes or []
+        caveats = []
+        if self._device.mig:
+            caveats.append("the figures are the whole card's, not one MIG instance's")
+        if not all(process.local for process in processes):
+            caveats.append(
+                "some processes have no name or user, because their PIDs match no CUDA process "
+                "here (in a container, the driver may give the host's PIDs)"
+            )
+        if any(process.memory_bytes is None for process in processes):
+            caveats.append("the driver does not say how much memory some processes hold")
+        return caveats
 
 
 class GpuSampler:
@@ -77,7 +171,7 @@ class GpuSampler:
             self._round_began_s = None
             self._settled.set()
 
-    def _open(self, stack: ExitStack) -> list[Recorder]:
+    def _open(self, stack: ExitStack) -> list[GpuRecorder]:
         nvml = stack.enter_context(open_nvml())
         count = nvml.device_count()
         if not count:
@@ -85,12 +179,12 @@ class GpuSampler:
         recorders = []
         for index in range(count):
             try:
-                recorders.append(Recorder(stack.enter_context(closing(Device(nvml, index)))))
+                recorders.append(GpuRecorder(stack.enter_context(closing(Device(nvml, index)))))
             except Unavailable as failure:
                 self._gaps.append(f"GPU {index} was not measured, because {failure}.")
         return recorders
 
-    def _sample_until_stopped(self, recorders: Sequence[Recorder]) -> None:
+    def _sample_until_stopped(self, recorders: Sequence[GpuRecorder]) -> None:
         stride = 1
         turn = 0
         while True:
@@ -103,7 +197,7 @@ class GpuSampler:
             if len(recorders[0].samples) >= self._max_samples:
                 stride *= 2
                 for recorder in recorders:
-                    recorder.samples = thin(recorder.samples)
+                    recorder.samples = halve(recorder.samples)
             self._records = [recorder.record() for recorder in recorders]
             self._round_began_s = None
             self._settled.set()
@@ -111,3 +205,102 @@ class GpuSampler:
             # Rest even after a slow round: SM activity needs over 100 ms between samples.
             if self._stop.wait(max(began_s + interval_s - time.monotonic(), interval_s / 2)):
                 return
+
+
+def update_processes(
+    known: Sequence[GpuProcess], memory_bytes: Mapping[int, int | None]
+) -> list[GpuProcess]:
+    """Those running now, then those that have ended: a job is over by the time of its report."""
+    by_pid = {process.pid: process for process in known}
+    running = []
+    for pid, held_bytes in memory_bytes.items():
+        process = by_pid.pop(pid, None) or identify(pid)
+        sizes = [size for size in (process.memory_bytes, held_bytes) if size is not None]
+        running.append(replace(process, memory_bytes=max(sizes, default=None)))
+    return [*running, *by_pid.values()][:MAX_PROCESSES]
+
+
+def identify(pid: int) -> GpuProcess:
+    try:
+        if _could_use_a_gpu(pid):
+            process = psutil.Process(pid)
+            return GpuProcess(pid=pid, user=process.username(), name=_printable(process.name()))
+    except (OSError, psutil.Error):
+        pass
+    return GpuProcess(pid=pid, local=False)
+
+
+def _could_use_a_gpu(pid: int) -> bool:
+    """In a container NVML may give the host's PID, which here can belong to anything."""
+    try:
+        return b"/libcuda.so" in Path(f"/proc/{pid}/maps").read_bytes()
+    except PermissionError:  # Another user's: only on the host is the number itself enough.
+        return os.stat("/proc/self/ns/pid").st_ino == HOST_PID_NAMESPACE
+
+
+def _printable(name: str) -> str:
+    """A process picks its own name, which need not even be text that JSON can hold."""
+    return "".join(character if character.isprintable() else "?" for character in name)
+
+
+def halve(samples: Sequence[GpuSample]) -> list[GpuSample]:
+    """Keep the later sample of each pair, with its own timestamp."""
+    unpaired = len(samples) % 2
+    pairs = zip(samples[unpaired::2], samples[unpaired + 1 :: 2], strict=True)
+    return [*samples[:unpaired], *(_merge_pair(dropped, kept) for dropped, kept in pairs)]
+
+
+def _merge_pair(dropped: GpuSample, kept: GpuSample) -> GpuSample:
+    # GPUs take turns at PCIe readings, so all of one GPU's may be in the dropped half.
+    pcie = dropped if kept.pcie_rx_bytes_per_s is None else kept
+    return replace(
+        kept,
+        pcie_rx_bytes_per_s=pcie.pcie_rx_bytes_per_s,
+        pcie_tx_bytes_per_s=pcie.pcie_tx_bytes_per_s,
+        # These two are reported as peaks.
+        memory_used_bytes=_larger(dropped.memory_used_bytes, kept.memory_used_bytes),
+        temperature_c=_larger(dropped.temperature_c, kept.temperature_c),
+    )
+
+
+def _larger(*values: int | None) -> int | None:
+    return max((value for value in values if value is not None), default=None)
+
+
+def job_devices(
+    evidence: GpuEvidence, uuids: Collection[str], pids: Collection[int]
+) -> GpuEvidence:
+    """Match by UUID, or failing that by PID. Never by index: CUDA numbers devices its own way."""
+    if not evidence.devices:
+        return evidence if evidence.gaps else GpuEvidence(gaps=[NO_MATCH])
+    wanted = {_bare_uuid(uuid) for uuid in uuids}
+    devices = [device for device in evidence.devices if wanted & _uuids(device)] or [
+        device
+        for device in evidence.devices
+        if any(process.local and process.pid in pids for process in device.processes or [])
+    ]
+    of_devices = device_gaps(evidence.devices)
+    general = [gap for gap in evidence.gaps if gap not in of_devices]
+    return GpuEvidence(
+        devices=devices, gaps=[*general, *(device_gaps(devices) if devices else [NO_MATCH])]
+    )
+
+
+def _uuids(device: GpuRecord) -> set[str]:
+    return {_bare_uuid(uuid) for uuid in (device.uuid, *device.mig_uuids) if uuid}
+
+
+def _bare_uuid(uuid: str) -> str:
+    """NVML prefixes a UUID with its kind, and torch does not."""
+    return uuid.lower().removeprefix("mig-").removeprefix("gpu-")
+
+
+def device_gaps(devices: Iterable[GpuRecord]) -> list[str]:
+    indices: dict[str, list[str]] = {}
+    for device in devices:
+        for gap in device.gaps:
+            indices.setdefault(gap, []).append(str(device.index))
+    return [
+        f"{'GPU' if len(numbers) == 1 else 'GPUs'} {', '.join(numbers)}: {gap}."
+        for gap, numbers in indices.items()
+    ]

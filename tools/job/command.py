@@ -1,17 +1,30 @@
-"""A user's command: its words, its folder and its environment."""
+"""A user's command, and how the probe gets into it: by its environment, or as an exported copy."""
 
 import os
 import re
 import shlex
+import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from stoker.tools import probe
 from stoker.tools.errors import StokerError, UsageError
+from stoker.tools.probe import FOLDER_VARIABLE, STEPS_VARIABLE
 
 PROBE_SOURCE = Path(probe.__file__).parent
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _SHELL_OPERATOR = re.compile(r"(&&?|\|[|&]?|;|<)$|[\d&]?>")
+# It finds its own folder, so that it works wherever the folder is mounted or copied.
+_WRAPPER = f"""#!/bin/sh
+# Runs a command with Stoker's probe: ./watch python train.py
+here=$(CDPATH= cd -- "$(dirname -- "$0")" && pwd)
+export PYTHONPATH="$here/probe/boot${{PYTHONPATH:+:$PYTHONPATH}}"
+folder="${{{FOLDER_VARIABLE}:-$here/recordings}}"
+case "$folder" in /*) ;; *) folder="$PWD/$folder" ;; esac  # the job may change its folder
+export {FOLDER_VARIABLE}="$folder"
+mkdir -p "$folder"
+exec "$@"
+"""
 
 
 class LaunchError(StokerError):
@@ -73,7 +86,25 @@ class Command:
         variables = {**os.environ, **self.variables}
         paths = [str(PROBE_SOURCE / "boot"), variables.get("PYTHONPATH", "")]
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-        variables[probe.FOLDER_VARIABLE] = str(recording_folder)
+        variables[FOLDER_VARIABLE] = str(recording_folder)
         if steps:
-            variables[probe.STEPS_VARIABLE] = str(steps)
+            variables[STEPS_VARIABLE] = str(steps)
         return variables
+
+
+def export_probe(folder: Path) -> dict[str, str]:
+    """Returns the variables that turn it on."""
+    try:
+        if folder.exists() and any(folder.iterdir()):
+            raise StokerError(f"{folder} is not empty. Name a new or empty folder.")
+        unwanted = shutil.ignore_patterns("__pycache__", "trial")
+        shutil.copytree(PROBE_SOURCE, folder / "probe", ignore=unwanted)
+        (folder / "recordings").mkdir()
+        (folder / "watch").write_text(_WRAPPER)
+        (folder / "watch").chmod(0o755)
+    except OSError as error:
+        raise StokerError(f"Cannot write the probe to {folder}: {error.strerror}.") from error
+    return {
+        "PYTHONPATH": str(folder / "probe" / "boot"),
+        FOLDER_VARIABLE: str(folder / "recordings"),
+    }

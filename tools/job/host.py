@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import psutil
 
-from stoker.tools.evidence.host import HostEvidence, ProcessHistory, ProcessSample, TreeSample
+from stoker.tools.evidence.job import HostEvidence, ProcessHistory, ProcessSample, TreeSample
 from stoker.tools.job import tree
 from stoker.tools.probe.cpu import cgroup_folders
 

@@ -1,6 +1,9 @@
-"""Reads the files that the probe writes."""
+"""Makes the folder that the probe writes to, keeps room in it, and reads its records."""
 
-from collections.abc import Iterable
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -12,24 +15,49 @@ from stoker.tools.evidence.processes import ProcessRecord, TrainerRecord, Worker
 from stoker.tools.probe import FAULT_NOTE, LIBRARY_NOTE, PYTHON_NOTE
 from stoker.tools.probe.output import FORMAT
 
+_RESERVE_FILE, _RESERVE_BYTES = "reserve", 4_000_000
 _RECORDS = msgspec.json.Decoder(TrainerRecord | WorkerRecord)
 
 
-class Pulse(msgspec.Struct, frozen=True):
-    """A trainer's live figures."""
+@contextmanager
+def recording_folder(wanted: Path, gaps: list[str]) -> Iterator[Path]:
+    """Makes a folder with room in reserve. If `wanted` has none, adds a gap that says so."""
+    for place in (wanted, Path("/tmp"), Path("/dev/shm")):
+        scratch = None
+        try:
+            place.mkdir(parents=True, exist_ok=True)
+            scratch = tempfile.TemporaryDirectory(dir=place, ignore_cleanup_errors=True)
+            Path(scratch.name, _RESERVE_FILE).write_bytes(bytes(_RESERVE_BYTES))
+        except OSError as error:
+            gaps.append(_no_room(place, error, "Other nodes may not have been recorded."))
+            if scratch:
+                scratch.cleanup()
+        else:
+            with scratch:
+                yield Path(scratch.name).absolute()
+            return
+    raise StokerError(" ".join(gaps))
 
-    host: str
-    pid: int
-    finished: bool
-    progress: int
-    trains: bool
-    steps: int
-    seconds: float
-    wait_share: float | None
-    reached_limit: bool
-    parked: bool
-    # On another node, once it is told to stop: a file that it or its children are still writing.
-    writing: str | None = None
+
+def free_reserve_if_full(folder: Path) -> str | None:
+    """Returns a gap that names the disk, if it has filled up."""
+    try:
+        (folder / "room").write_bytes(bytes(64_000))
+    except OSError as error:
+        with suppress(OSError):
+            (folder / _RESERVE_FILE).unlink()
+        return _no_room(folder.parent, error, "The job's last steps may not have been recorded.")
+    finally:
+        with suppress(OSError):
+            (folder / "room").unlink()
+    return None
+
+
+def _no_room(place: Path, error: OSError, effect: str) -> str:
+    return (
+        f"Stoker could not write to the disk that holds {place}: {error.strerror}. {effect} "
+        "Make room there, or set XDG_STATE_HOME to another folder."
+    )
 
 
 def decode_record(content: bytes, name: str) -> TrainerRecord | WorkerRecord:
@@ -103,11 +131,34 @@ def read_records(folder: Path) -> dict[Path, TrainerRecord | WorkerRecord]:
     return records
 
 
-def read_pulses(folder: Path) -> dict[str, Pulse]:
-    pulses = {}
-    for path in folder.glob("*.pulse"):
-        try:
-            pulses[path.stem] = msgspec.json.decode(path.read_bytes(), type=Pulse)
-        except (OSError, msgspec.DecodeError):  # caught in the middle of a write
-            continue
-    return pulses
+def with_service_workers(recording: Recording) -> Recording:
+    """Only a dispatcher that the job got batches from is asked, and each only once."""
+    addresses = {address for trainer in recording.trainers for address in _unsharded(trainer)}
+    counts = {address: count for address in addresses if (count := _live_workers(address))}
+    trainers = [
+        replace(trainer, service_workers={**trainer.service_workers, **counts})
+        for trainer in recording.trainers
+    ]
+    return replace(recording, trainers=trainers)
+
+
+def _unsharded(trainer: TrainerRecord) -> list[str]:
+    pipelines = [each.loader.tf_data for each in trainer.ledgers if each.loader and each.batches]
+    return [
+        each.service.address
+        for each in pipelines
+        if each and each.service and each.service.sharding == "OFF"
+        # On another host, the same name may be another machine's.
+        if trainer.host == os.uname().nodename
+    ]
+
+
+def _live_workers(address: str) -> int | None:
+    """None where the service has ended with the job, or gRPC is not installed."""
+    with suppress(ImportError, StokerError):
+        from stoker.tools.streams.service_survey import survey
+
+        if address.startswith("grpc://"):
+            workers = survey(address.removeprefix("grpc://"), None)
+            return sum(worker.tasks is not None for worker in workers)
+    return None

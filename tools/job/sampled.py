@@ -1,7 +1,12 @@
-"""Turns py-spy's samples into the records that the probe would have written."""
+"""Turns stacks that were sampled from outside into the records that the probe would write."""
 
+import linecache
+import os
+import re
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from stoker.tools.evidence.job import Recording
 from stoker.tools.evidence.processes import (
@@ -23,15 +28,18 @@ from stoker.tools.evidence.stacks import (
     inside_fetch,
     runs_before,
 )
-from stoker.tools.job.outside import activity_at
-from stoker.tools.job.spy import Counts
+from stoker.tools.probe.redaction import redact
+from stoker.tools.probe.stacks import is_users
 
+# Samples of each stack, for each process ID and thread.
+StackCounts = dict[tuple[int, str], Counter[Stack]]
 # Unix time, then seconds of thread CPU, process CPU and run-queue delay.
-Reading = tuple[float, float, float, float]
+CpuReading = tuple[float, float, float, float]
+_ANY_STANDARD_LIBRARY = re.compile(r"/lib(64)?/python3\.\d+t?/")
 
 
 @dataclass
-class Observed:
+class ObservedProcess:
     """What the operating system says of one process."""
 
     host: str
@@ -40,8 +48,8 @@ class Observed:
     world_size: int
     uses_cuda: bool
     cpu_limits: CpuLimits
-    first: Reading
-    last: Reading
+    first: CpuReading
+    last: CpuReading
     imports_kafka: bool = False
 
     @property
@@ -52,7 +60,7 @@ class Observed:
 
 class _Thread:
     def __init__(
-        self, pid: int, seen: Observed, counts: Counter[Stack], running: Counter[Stack]
+        self, pid: int, seen: ObservedProcess, counts: Counter[Stack], running: Counter[Stack]
     ) -> None:
         self.pid = pid
         self.seen = seen
@@ -61,8 +69,8 @@ class _Thread:
         self._running = running
         self._sample_s = max(seen.used.wall_s, 0.1) / counts.total()
 
-    def has(self, file: str, function: str = "") -> bool:
-        return any(_has(stack, file, function) for stack in self.counts)
+    def has(self, *files: str, function: str = "") -> bool:
+        return any(_has(stack, file, function) for stack in self.counts for file in files)
 
     def numbers(self, stack: Stack) -> FrameNumbers:
         return tuple(self.frames.setdefault(frame, len(self.frames)) for frame in stack)
@@ -75,8 +83,11 @@ class _Thread:
             phase, self.numbers(stack), running * self._sample_s, (count - running) * self._sample_s
         )
 
+    def fetch_samples(self) -> list[Sample]:
+        return [self.sample("fetch", stack) for stack in self.counts if inside_fetch(stack)]
+
     def fetches(self) -> Fetches:
-        samples = [self.sample("fetch", stack) for stack in self.counts if inside_fetch(stack)]
+        samples = self.fetch_samples()
         wall_s = sum(sample.running_s + sample.blocked_s for sample in samples)
         used = self.seen.used
         wanted_s = used.thread_s + (used.queued_s or 0)
@@ -100,9 +111,9 @@ class _Thread:
 
 
 def as_recording(
-    everything: Counts,
-    running: Counts,
-    observed: dict[int, Observed],
+    everything: StackCounts,
+    running: StackCounts,
+    observed: dict[int, ObservedProcess],
     window_unix_s: tuple[float, float],
 ) -> Recording:
     threads = [
@@ -110,18 +121,14 @@ def as_recording(
         for (pid, thread), counts in everything.items()
         if pid in observed
     ]
-    workers = [thread for thread in threads if thread.has("/worker.py", "_worker_loop")]
+    workers = [thread for thread in threads if thread.has("/worker.py", function="_worker_loop")]
     candidates = [
         thread
         for thread in threads
         if all(thread.pid != worker.pid for worker in workers)
-        and (
-            thread.has("/torch/autograd/")
-            or thread.has("/torch/nn/")
-            or thread.has("/dataloader.py")
-        )
+        and thread.has("/torch/autograd/", "/torch/nn/", "/dataloader.py")
     ]
-    trainers = {thread.pid: thread for thread in sorted(candidates, key=_claim_to_train)}
+    trainers = {thread.pid: thread for thread in sorted(candidates, key=_trainer_likelihood)}
     return Recording(
         trainers=[
             _trainer(thread, [w for w in workers if thread.pid in w.seen.ancestors], window_unix_s)
@@ -131,7 +138,7 @@ def as_recording(
     )
 
 
-def _claim_to_train(thread: _Thread) -> tuple[bool, bool]:
+def _trainer_likelihood(thread: _Thread) -> tuple[bool, bool]:
     """On a GPU autograd has threads of its own, which call backward again for checkpointing."""
     is_autograds = all("/torch/" in stack[0].file for stack in thread.counts if stack)
     return not is_autograds, any(map(_is_backward, thread.counts))
@@ -144,7 +151,7 @@ def _worker(thread: _Thread, number: int) -> WorkerRecord:
         worker_id=number,
         forked=thread.has("/popen_fork.py"),
         fetches=thread.fetches(),
-        samples=[thread.sample("fetch", stack) for stack in thread.counts if inside_fetch(stack)],
+        samples=thread.fetch_samples(),
         stack=thread.numbers(thread.usual_stack),
         still_s=thread.still_s,
         frames=list(thread.frames),
@@ -219,12 +226,8 @@ def _loader(threads: list[_Thread], workers: list[_Thread]) -> LoaderRecord:
 
 def _phase(stack: Stack, backward_at: Stack, has_loader: bool, has_workers: bool) -> str:
     if _has(stack, "/dataloader.py"):
-        ends = ("__iter__", "_shutdown_workers")
-        return (
-            "restart"
-            if has_workers and any(_has(stack, "/dataloader.py", f) for f in ends)
-            else "wait"
-        )
+        at_end = any(_has(stack, "/dataloader.py", f) for f in ("__iter__", "_shutdown_workers"))
+        return "restart" if has_workers and at_end else "wait"
     if _is_backward(stack):
         return "backward"
     if _has(stack, "/torch/optim/") and not _has(stack, "/torch/nn/modules/"):
@@ -238,3 +241,18 @@ def _is_backward(stack: Stack) -> bool:
 
 def _has(stack: Stack, file: str, function: str = "") -> bool:
     return any(not f.is_users and file in f.file and function in ("", f.function) for f in stack)
+
+
+def outside_frame(file: str, line: int, name: str, cwd: str) -> Frame:
+    """`name` may be qualified, as py-spy gives it for newer Pythons."""
+    path = file if file.startswith("<") else os.path.normpath(os.path.join(cwd, file))
+    users = is_users(path) and not _ANY_STANDARD_LIBRARY.search(path)
+    source = redact(linecache.getline(path, line).strip()[:2000])[:200]
+    return Frame(path, line, name.rpartition(".")[2], users, source, name)
+
+
+def activity_at(stack: Sequence[Frame]) -> Literal["waiting", "backward", "running"]:
+    files = " ".join(frame.file for frame in stack if not frame.is_users)
+    if "/dataloader.py" in files or "/data/ops/iterator_ops.py" in files:
+        return "waiting"
+    return "backward" if "/torch/autograd/" in files else "running"

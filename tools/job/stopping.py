@@ -1,13 +1,16 @@
-"""Stops a watched job without cutting a file short."""
+"""Ends a watched job: passes signals on to it, or stops it without cutting a file short."""
 
+import signal
+import subprocess
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, Self
 
 from stoker.tools.evidence.job import Silence
 from stoker.tools.job import tree
-from stoker.tools.job.pulses import Pulses
-from stoker.tools.job.silence import collect_silence, tell_probes
+from stoker.tools.job.heartbeats import HeartbeatMonitor, collect_silence, tell_probes
 from stoker.tools.probe.output import STOP_WORD
 from stoker.tools.probe.writes import LONGEST_WAIT_S, Writes
 
@@ -17,22 +20,24 @@ _PARKING_S = _GRACE_S = 3
 # which is stopped in such a pause once it has had its time.
 _PAUSE_S, _SEVERAL_FILES_S = 1, 30
 _POLL_S = 0.05
+_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_RELAYED = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
 
 
-class Stop:
+class JobStopper:
     """`is_saving` reads from stacks whether a save is under way that has no file open."""
 
     def __init__(
         self,
         folder: Path,
-        pulses: Pulses,
-        everyone: Callable[[], Sequence[tree.Process]],
+        heartbeats: HeartbeatMonitor,
+        list_processes: Callable[[], Sequence[tree.Process]],
         is_saving: Callable[[Silence], bool],
         on_waiting: Callable[[str], None] = lambda _: None,
     ) -> None:
         self._folder = folder
-        self._pulses = pulses
-        self._everyone = everyone
+        self._heartbeats = heartbeats
+        self._list_processes = list_processes
         self._is_saving = is_saving
         self._on_waiting = on_waiting
         self._writes = Writes(str(folder))
@@ -45,30 +50,34 @@ class Stop:
         """Ends every process, and returns the files that may have been cut short."""
         self._park()
         cut = set(self._unfinished)
-        parked = {pulse.pid for pulse in self._pulses.read() if pulse.parked}
+        parked = {heartbeat.pid for heartbeat in self._heartbeats.read() if heartbeat.parked}
         # Paused trainers are killed outright: their exit handlers would save a half-trained model.
-        tree.kill([each for each in self._everyone() if each.pid in parked], wait_s=0)
-        tree.terminate(self._everyone())
+        tree.kill([each for each in self._list_processes() if each.pid in parked], wait_s=0)
+        tree.call_each(self._list_processes(), tree.Process.terminate)
         deadline_s = time.monotonic() + _GRACE_S
-        while (self._is_writing() or time.monotonic() < deadline_s) and self._everyone():
+        while (self._is_writing() or time.monotonic() < deadline_s) and self._list_processes():
             time.sleep(_POLL_S)
-        tree.kill(self._everyone())
+        tree.kill(self._list_processes())
         return sorted(cut.union(self._unfinished))
 
     def end_trial(self) -> None:
         """Kills every process after its last record. What a trial writes is thrown away."""
         self._patience_s = 0
         self._park()
-        tree.kill_together(self._everyone())
+        tree.kill_together(self._list_processes())
 
     def _park(self) -> None:
         """Has the trainers pause between two steps, and waits until nothing is being written."""
         tell_probes(self._folder, STOP_WORD)
-        deadline_s = time.monotonic() + (0 if self._pulses.is_hung else _PARKING_S)
-        while self._is_writing() or not all(pulse.parked for pulse in self._pulses.read()):
+        deadline_s = time.monotonic() + (0 if self._heartbeats.is_hung else _PARKING_S)
+        while self._is_writing() or not all(
+            heartbeat.parked for heartbeat in self._heartbeats.read()
+        ):
             if time.monotonic() > deadline_s:
                 tell_probes(self._folder, STOP_WORD)  # unless reminded, a paused trainer goes on
-                is_saving = self._is_saving(collect_silence(self._folder, self._everyone(), 0))
+                is_saving = self._is_saving(
+                    collect_silence(self._folder, self._list_processes(), 0)
+                )
                 if not (self._is_writing() or (is_saving and self._may_wait())):
                     return
                 deadline_s = time.monotonic() + _PARKING_S
@@ -76,8 +85,12 @@ class Stop:
 
     def _is_writing(self) -> bool:
         # The probes report for the job's other nodes.
-        elsewhere = {pulse.writing: True for pulse in self._pulses.read() if pulse.writing}
-        self._unfinished = elsewhere | self._writes.look(each.pid for each in self._everyone())
+        elsewhere = {
+            heartbeat.writing: True for heartbeat in self._heartbeats.read() if heartbeat.writing
+        }
+        self._unfinished = elsewhere | self._writes.look(
+            each.pid for each in self._list_processes()
+        )
         awaited = [path for path, is_awaited in self._unfinished.items() if is_awaited]
         if awaited and self._may_wait():
             self._busy_until_s = time.monotonic() + _PAUSE_S
@@ -87,3 +100,56 @@ class Stop:
 
     def _may_wait(self, seconds: float = LONGEST_WAIT_S) -> bool:
         return time.monotonic() < self._began_s + min(seconds, self._patience_s)
+
+
+class SignalRelay:
+    """The job stays in Stoker's process group, so that the terminal treats it as usual.
+
+    Ctrl+C, or a scheduler, signals every process; `kill PID` signals Stoker alone. An idle witness
+    process tells the two apart: if the signal ended it, the job has had that signal too.
+    """
+
+    def __init__(self) -> None:
+        self.interrupted = False
+        self.reached_everyone = False
+        self._received: deque[int] = deque()
+        self._handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        for number in _RELAYED:
+            # An ignored signal stays ignored, for the job to inherit, as under nohup.
+            if signal.getsignal(number) != signal.SIG_IGN:
+                self._handlers[number] = signal.signal(number, self._receive)
+        self._witness = _start_witness()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._witness.communicate()
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+
+    def _receive(self, number: int, _: object) -> None:
+        self._received.append(number)
+        self.interrupted |= number in _ENDING
+
+    def relay(self, job: subprocess.Popen[bytes]) -> None:
+        while self._received:
+            number = self._received.popleft()
+            try:
+                self._witness.wait(0.15)
+            except subprocess.TimeoutExpired:
+                job.send_signal(number)
+            else:
+                self.reached_everyone = True
+                self._received.clear()
+                self._witness.communicate()
+                self._witness = _start_witness()
+
+
+def _start_witness() -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        ["/bin/sh", "-c", "ulimit -c 0; read line"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    )

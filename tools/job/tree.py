@@ -1,14 +1,17 @@
 """Finds and ends a job's processes."""
 
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 from psutil import Process as Process
 
 from stoker.tools.probe import FOLDER_VARIABLE
+
+T = TypeVar("T")
 
 
 class ProcessTree:
@@ -28,7 +31,7 @@ class ProcessTree:
                 found += root.children(recursive=True)
         self._known = alive(dict.fromkeys(found))
         self.seen_pids.update(process.pid for process in self._known)
-        self.programs.update(names(self._known))
+        self.programs.update(call_each(self._known, Process.name).values())
         return list(self._known)
 
     def members_and_strays(self, recording_folder: Path) -> list[Process]:
@@ -48,13 +51,18 @@ class ProcessTree:
         return self.members()
 
 
-def alive(processes: Iterable[Process]) -> list[Process]:
-    living = []
+def call_each(processes: Iterable[Process], call: Callable[[Process], T]) -> dict[Process, T]:
+    """Return what `call` gives for each process, leaving out those that are gone or off limits."""
+    results = {}
     for process in processes:
         with suppress(psutil.Error):
-            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                living.append(process)
-    return living
+            results[process] = call(process)
+    return results
+
+
+def alive(processes: Iterable[Process]) -> list[Process]:
+    living = call_each(processes, lambda p: p.is_running() and p.status() != psutil.STATUS_ZOMBIE)
+    return [process for process in living if living[process]]
 
 
 def exists(pid: int) -> bool:
@@ -64,21 +72,10 @@ def exists(pid: int) -> bool:
         return False
 
 
-def names(processes: Iterable[Process]) -> list[str]:
-    found = []
-    for process in processes:
-        with suppress(psutil.Error):
-            found.append(process.name())
-    return found
-
-
 def cpu_s(processes: Collection[Process]) -> float:
     """The kernel adds an ended child's time to the parent that waits for it. If that happens after
     the parent was read, the time is in neither, and would pass for other programs'."""
-    seconds = {}
-    for process in processes:
-        with suppress(psutil.Error):
-            seconds[process] = sum(process.cpu_times()[:4])
+    seconds = call_each(processes, lambda process: sum(process.cpu_times()[:4]))
     return sum(seconds.values()) if len(seconds) == len(processes) else cpu_s(list(seconds))
 
 
@@ -89,22 +86,12 @@ def wait_for_end(processes: Collection[Process], timeout_s: float) -> None:
         time.sleep(0.02)
 
 
-def terminate(processes: Collection[Process]) -> None:
-    for process in processes:
-        with suppress(psutil.Error):
-            process.terminate()
-
-
 def kill_together(processes: Collection[Process]) -> None:
     """All are stopped first, so that none sees another die and runs a handler."""
-    for process in processes:
-        with suppress(psutil.Error):
-            process.suspend()
+    call_each(processes, Process.suspend)
     kill(processes, wait_s=5)
 
 
 def kill(processes: Collection[Process], wait_s: float = 1) -> None:
-    for process in processes:
-        with suppress(psutil.Error):
-            process.kill()
+    call_each(processes, Process.kill)
     wait_for_end(processes, wait_s)

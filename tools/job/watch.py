@@ -11,27 +11,28 @@ from pathlib import Path
 from typing import Literal
 
 from stoker.tools.evidence.job import JobEvidence, Launch, Silence
-from stoker.tools.gpu.matching import job_devices
-from stoker.tools.gpu.sampler import GpuSampler
+from stoker.tools.gpu.sampler import GpuSampler, job_devices
 from stoker.tools.job import tree
 from stoker.tools.job.command import Command, LaunchError
+from stoker.tools.job.heartbeats import Heartbeat, HeartbeatMonitor
 from stoker.tools.job.host import HostSampler
-from stoker.tools.job.pulses import Pulses
-from stoker.tools.job.recording import Pulse, gather, read_records
-from stoker.tools.job.room import free_reserve_if_full
-from stoker.tools.job.services import with_service_workers
-from stoker.tools.job.signals import SignalRelay
-from stoker.tools.job.stopping import Stop
+from stoker.tools.job.recording import (
+    free_reserve_if_full,
+    gather,
+    read_records,
+    with_service_workers,
+)
+from stoker.tools.job.stopping import JobStopper, SignalRelay
 from stoker.tools.probe.output import CONTROL_FILE
 from stoker.tools.probe.stacks import as_text
 
 _POLL_S = 0.1
-_PULSE_GAP_S = 0.25
+_HEARTBEAT_GAP_S = 0.25
 # Python's own helpers, such as its resource tracker, end a moment after the job.
 _LINGERING_S = 1
 _ROOM_CHECK_GAP_S = 30
 # A shell dies of Ctrl+C at once, while its trainer may still save, and write its last record.
-_LAST_WORDS_S = 30
+_LAST_RECORD_S = 30
 _OUTPUT_TAIL_BYTES = 4000
 
 Ending = Literal["exit", "limit", "interrupt"]
@@ -54,7 +55,7 @@ class Limits:
 class Observer:
     """What the watch tells its caller, and asks of the caller's rules."""
 
-    on_pulses: Callable[[float, Sequence[Pulse]], None]
+    on_heartbeats: Callable[[float, Sequence[Heartbeat]], None]
     report_if_hung: Callable[[Silence], bool]
     is_saving: Callable[[Silence], bool]
     cancelled: threading.Event
@@ -65,11 +66,7 @@ class Observer:
 
 
 def watch(
-    command: Command,
-    limits: Limits,
-    observer: Observer,
-    folder: Path,
-    shares_terminal: bool,
+    command: Command, limits: Limits, observer: Observer, folder: Path, shares_terminal: bool
 ) -> JobEvidence:
     """The probe writes to `folder`, best on a file system that the job's other nodes can reach."""
     with ExitStack() as stack:
@@ -91,7 +88,7 @@ def watch(
         except OSError as error:
             raise LaunchError(command, error) from error
         run = _Run(job, folder, limits, observer, relay)
-        ended_by = run.to_its_end()
+        ended_by = run.watch_to_end()
         recording = with_service_workers(gather(read_records(folder).values(), [folder]))
         uuids = [trainer.gpu_uuid for trainer in recording.trainers if trainer.gpu_uuid]
         tail = None
@@ -112,7 +109,7 @@ def watch(
             ),
             host=run.host.evidence(),
             gpus=job_devices(gpus.evidence(), uuids, run.tree.seen_pids),
-            silence=run.pulses.silence,
+            silence=run.heartbeats.silence,
             gaps=run.gaps,
         )
 
@@ -128,7 +125,7 @@ class _Run:
     ) -> None:
         self.tree = tree.ProcessTree(job.pid)
         self.host = HostSampler(self.tree)
-        self.pulses = Pulses(folder)
+        self.heartbeats = HeartbeatMonitor(folder)
         self.seconds = 0.0
         self.exit_status: int | None = None
         self.gaps: list[str] = []
@@ -140,30 +137,31 @@ class _Run:
         self._may_end = limits.may_end_job(shares_terminal=relay is not None)
         self._started_s = time.monotonic()
         self._next_search_s = self._next_room_check_s = 0.5
-        self._next_pulses_s = 0.0
+        self._next_heartbeats_s = 0.0
 
-    def to_its_end(self) -> Ending:
+    def watch_to_end(self) -> Ending:
         try:
             self._observer.on_start(self._job.pid)
-            ended_by = self._watch()
+            ended_by = self._poll()
         except BaseException:
             if self._may_end:
                 self._end_everything()
             raise
         self.seconds = time.monotonic() - self._started_s
-        self.pulses.read()
+        self.heartbeats.read()
         if self._job.returncode is None:
             self._end_everything()
             return ended_by
         status = self._job.returncode
         self.exit_status = status if status >= 0 else 128 - status
         if not status:
-            self.pulses.end_silence()
+            self.heartbeats.end_silence()
         if self._relay:
             self._relay.relay(self._job)
         interrupted = self._relay is not None and self._relay.interrupted
         if self._relay and self._relay.reached_everyone and (status or interrupted):
-            tree.wait_for_end(self._trainer_processes(), _LAST_WORDS_S)
+            trainers = [each for each in self._list_processes() if each.pid in self.heartbeats.pids]
+            tree.wait_for_end(trainers, _LAST_RECORD_S)
         if self._may_end and (status or interrupted):
             self._end_everything()
         elif left := self._pythons_left_running():
@@ -173,7 +171,7 @@ class _Run:
             )
         return "interrupt" if interrupted else "exit"
 
-    def _watch(self) -> Ending:
+    def _poll(self) -> Ending:
         while True:
             with self._failure_as_gap():
                 self.host.sample_if_due()
@@ -187,30 +185,32 @@ class _Run:
                 return "interrupt"
             if self._limits.seconds and elapsed_s >= self._limits.seconds:
                 return "limit"
-            if elapsed_s >= self._next_pulses_s:
-                self._next_pulses_s = elapsed_s + _PULSE_GAP_S
-                running = self.pulses.read()
+            if elapsed_s >= self._next_heartbeats_s:
+                self._next_heartbeats_s = elapsed_s + _HEARTBEAT_GAP_S
+                running = self.heartbeats.read()
                 with self._failure_as_gap():
                     self._follow(elapsed_s, running)
                 # A launcher may have looked at the data before it started the ranks.
-                training = [pulse for pulse in running if pulse.trains] or running
-                if training and all(pulse.reached_limit for pulse in training):
+                training = [heartbeat for heartbeat in running if heartbeat.trains] or running
+                if training and all(heartbeat.reached_limit for heartbeat in training):
                     return "limit"
 
-    def _follow(self, elapsed_s: float, running: Sequence[Pulse]) -> None:
+    def _follow(self, elapsed_s: float, running: Sequence[Heartbeat]) -> None:
         # Until the trainers are known, look for them outside the command's own tree too.
         if elapsed_s >= self._next_search_s:
             self._next_search_s = 1.5 * elapsed_s
-            if not running or any(pulse.pid not in self.tree.seen_pids for pulse in running):
-                self._everyone()
+            if not running or any(
+                heartbeat.pid not in self.tree.seen_pids for heartbeat in running
+            ):
+                self._list_processes()
         # This check writes to the disk, so it grows as rare as the probe's own writing does.
         if elapsed_s >= self._next_room_check_s:
             self._next_room_check_s = elapsed_s + min(elapsed_s / 20, _ROOM_CHECK_GAP_S)
             if (gap := free_reserve_if_full(self._folder)) and gap not in self.gaps:
                 self.gaps.append(gap)
-        self._observer.on_pulses(elapsed_s, running)
-        self.pulses.check_for_silence(
-            self._limits.hang_after_s, self._everyone, self._observer.report_if_hung
+        self._observer.on_heartbeats(elapsed_s, running)
+        self.heartbeats.check_for_silence(
+            self._limits.hang_after_s, self._list_processes, self._observer.report_if_hung
         )
 
     @contextmanager
@@ -228,8 +228,12 @@ class _Run:
 
     def _end_everything(self) -> None:
         observer = self._observer
-        stop = Stop(
-            self._folder, self.pulses, self._everyone, observer.is_saving, observer.on_waiting
+        stop = JobStopper(
+            self._folder,
+            self.heartbeats,
+            self._list_processes,
+            observer.is_saving,
+            observer.on_waiting,
         )
         if self._limits.kills_outright:
             stop.end_trial()
@@ -242,13 +246,11 @@ class _Run:
             self._job.wait(1)
 
     def _pythons_left_running(self) -> str:
-        left = self._everyone()
+        left = self._list_processes()
         tree.wait_for_end(left, _LINGERING_S)
-        pythons = [each for each in tree.alive(left) if "python" in "".join(tree.names([each]))]
+        names = tree.call_each(tree.alive(left), tree.Process.name)
+        pythons = [process for process, name in names.items() if "python" in name]
         return ", ".join(str(process.pid) for process in pythons[:8])
 
-    def _everyone(self) -> list[tree.Process]:
+    def _list_processes(self) -> list[tree.Process]:
         return self.tree.members_and_strays(self._folder)
-
-    def _trainer_processes(self) -> list[tree.Process]:
-        return [process for process in self._everyone() if process.pid in self.pulses.pids]

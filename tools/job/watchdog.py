@@ -52,13 +52,13 @@ def _start(folder: Path, *arguments: str, output: int | None = None) -> subproce
 
 
 def _stop_job(pid: int, is_saving: str, folder: Path) -> None:
-    from stoker.tools.job.pulses import Pulses
-    from stoker.tools.job.stopping import Stop
+    from stoker.tools.job.heartbeats import HeartbeatMonitor
+    from stoker.tools.job.stopping import JobStopper
     from stoker.tools.job.tree import ProcessTree
 
     judge_stacks = pkgutil.resolve_name(is_saving)
-    everyone = partial(ProcessTree(pid).members_and_strays, folder)
-    Stop(folder, Pulses(folder), everyone, judge_stacks).end_job()
+    list_processes = partial(ProcessTree(pid).members_and_strays, folder)
+    JobStopper(folder, HeartbeatMonitor(folder), list_processes, judge_stacks).end_job()
 
 
 def _kill_trials(folder: Path) -> None:

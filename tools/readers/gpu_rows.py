@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from stoker.tools.evidence.gpu import GpuEvidence, GpuRecord, GpuSample
-from stoker.tools.evidence.job import JobEvidence, Recording
+from stoker.tools.evidence.job import GpuEvidence, GpuRecord, GpuSample, JobEvidence, Recording
 from stoker.tools.evidence.readings import GpuLog, Readings
 from stoker.tools.readers.text import Document
 

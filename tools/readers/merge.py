@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from stoker.tools.evidence.gpu import GpuEvidence
-from stoker.tools.evidence.job import JobEvidence, Recording
+from stoker.tools.evidence.job import GpuEvidence, JobEvidence, Recording
 from stoker.tools.evidence.readings import Readings
 
 

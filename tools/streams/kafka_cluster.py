@@ -21,7 +21,7 @@ from confluent_kafka import (
 )
 
 from stoker.tools.errors import StokerError
-from stoker.tools.evidence.kafka import Reading
+from stoker.tools.evidence.streams import Reading
 from stoker.tools.streams.kafka_properties import Properties
 from stoker.tools.streams.kafka_settings import Address
 

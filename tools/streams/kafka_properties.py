@@ -12,7 +12,7 @@ from pathlib import Path
 import javaproperties
 
 from stoker.tools.errors import StokerError
-from stoker.tools.evidence.kafka import ClientSetting
+from stoker.tools.evidence.streams import ClientSetting
 from stoker.tools.streams.kafka_settings import setting_name
 
 _MAX_BYTES = 1_000_000

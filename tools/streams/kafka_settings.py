@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stoker.tools.errors import UsageError
-from stoker.tools.evidence.kafka import ClientSetting
+from stoker.tools.evidence.streams import ClientSetting
 
 _DEFAULT_PORT = 9092
 _BROKER = re.compile(r"(\[[0-9a-f:.]+(?:%\w+)?\]|[\w.-]{1,253})(?::(\d{1,5}))?", re.I | re.ASCII)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
 from stoker.tools.errors import StokerError
-from stoker.tools.evidence.kafka import Offsets, TopicEvidence
+from stoker.tools.evidence.streams import Offsets, TopicEvidence
 from stoker.tools.streams.kafka_cluster import Cluster, Reader
 from stoker.tools.streams.kafka_properties import Properties
 from stoker.tools.streams.kafka_settings import Address

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from stoker.tools.children import Cancelled, Child, Died, Silent
 from stoker.tools.datasets.extras import require
 from stoker.tools.errors import StokerError, UsageError
-from stoker.tools.evidence.data_service import ServiceEvidence
+from stoker.tools.evidence.streams import ServiceEvidence
 from stoker.tools.streams.service_reader import LEAVE_WITHIN_S, Message
 from stoker.tools.streams.service_survey import survey
 

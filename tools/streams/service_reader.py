@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from stoker.tools.evidence.data_service import Tally
+from stoker.tools.evidence.streams import Tally
 
 # The name is fixed, so that the dispatcher keeps one registration however often it is measured.
 SYNTHETIC_ID = "stoker-synthetic-1"

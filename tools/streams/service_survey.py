@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 
 from stoker.tools.errors import StokerError
-from stoker.tools.evidence.data_service import ServiceWorker
+from stoker.tools.evidence.streams import ServiceWorker
 from stoker.tools.protobufs import declare
 
 ANSWER_WITHIN_S = 4.0

@@ -11,7 +11,7 @@ from stoker.advisor.judging.fixes import FixKind, Need, alternatives
 from stoker.advisor.judging.judge import Diagnosis
 from stoker.advisor.report.schema import Finding, Location, PlanItem
 from stoker.advisor.units import duration, size
-from stoker.tools.evidence.host import HostEvidence
+from stoker.tools.evidence.job import HostEvidence
 
 _NEARLY_FULL = 0.8
 _SHM_ERROR = re.compile(r"Bus error|shared memory|unable to write to file </torch_|\(shm\)", re.I)

@@ -18,9 +18,9 @@ from stoker.advisor.report.schema import Finding, Location, PlanItem
 from stoker.advisor.report.text import place
 from stoker.advisor.units import duration
 from stoker.tools.evidence.job import Silence
+from stoker.tools.evidence.pipelines import TfPipeline
 from stoker.tools.evidence.processes import ProcessRecord, TrainerRecord, WorkerRecord
 from stoker.tools.evidence.stacks import Stack
-from stoker.tools.evidence.tf_data import TfPipeline
 
 DEFAULT_PATIENCE_S = 120
 

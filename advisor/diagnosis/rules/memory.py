@@ -11,7 +11,7 @@ from stoker.advisor.judging.causes import Cause
 from stoker.advisor.judging.judge import Diagnosis
 from stoker.advisor.report.schema import Finding, Location, PlanItem
 from stoker.advisor.units import duration, size
-from stoker.tools.evidence.host import HostEvidence, ProcessSample
+from stoker.tools.evidence.job import HostEvidence, ProcessSample
 
 _LEAST_BYTES = 40e6
 # Starting, and one full garbage collection over torch's own objects, copy about 55 MB.

@@ -10,7 +10,7 @@ from stoker.advisor.judging.causes import Cause
 from stoker.advisor.judging.judge import Diagnosis
 from stoker.advisor.report.gpu import Gpu, summarize_gpu
 from stoker.advisor.report.schema import Finding, PlanItem
-from stoker.tools.evidence.gpu import GpuRecord
+from stoker.tools.evidence.job import GpuRecord
 
 # How far the clock must fall.
 _REASONS = {

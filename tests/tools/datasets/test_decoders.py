@@ -22,7 +22,7 @@ from stoker.tools.datasets.race.contenders.torchvision import Torchvision
 from stoker.tools.datasets.recognition import recognise
 from stoker.tools.datasets.store import open_store
 from stoker.tools.errors import StokerError, UsageError
-from stoker.tools.evidence.decoders import Contender, DecoderRaceEvidence, Pace
+from stoker.tools.evidence.dataset import Contender, DecoderRaceEvidence, Pace
 from support.buckets import s3_bucket  # noqa: F401
 from support.datasets import (
     WRITERS,

@@ -16,7 +16,7 @@ from stoker.advisor.storage.measured import measured_job
 from stoker.advisor.streams.service import judge_service, with_demand
 from stoker.advisor.views import stream as stream_view
 from stoker.tools.errors import StokerError, UsageError
-from stoker.tools.evidence.data_service import ServiceEvidence, ServiceWorker, Tally
+from stoker.tools.evidence.streams import ServiceEvidence, ServiceWorker, Tally
 from stoker.tools.streams import service_survey
 from support.jobs import causes
 

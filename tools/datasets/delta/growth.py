@@ -6,7 +6,7 @@ from collections.abc import Callable
 import msgspec
 
 from stoker.tools.datasets.delta.log import Commit, FileAction
-from stoker.tools.evidence.delta import Growth
+from stoker.tools.evidence.dataset import Growth
 
 _MIN_COMMITS = 3
 _MIN_SPAN_S = 1

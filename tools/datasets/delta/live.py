@@ -10,8 +10,7 @@ from stoker.tools.datasets.delta.places import BucketPlace, Place
 from stoker.tools.datasets.delta.snapshot import LiveFile
 from stoker.tools.datasets.metering import LimitedFile, LimitReached
 from stoker.tools.datasets.store import Say, Store
-from stoker.tools.evidence.dataset import Damage
-from stoker.tools.evidence.delta import DELTA_LAKE, Scan
+from stoker.tools.evidence.dataset import DELTA_LAKE, Damage, Scan
 from stoker.tools.storage.objects import CapReached, NotFound
 
 _SCAN_LIMIT_S = 2.0

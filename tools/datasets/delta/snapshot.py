@@ -15,7 +15,7 @@ from stoker.tools.datasets.delta.places import Place
 from stoker.tools.datasets.extras import require
 from stoker.tools.datasets.store import Say
 from stoker.tools.errors import StokerError
-from stoker.tools.evidence.delta import SMALL_FILE_BYTES, LiveFiles, Partitions
+from stoker.tools.evidence.dataset import SMALL_FILE_BYTES, LiveFiles, Partitions
 
 # With only these, the live files hold exactly the table's rows, under the table's names.
 _READABLE = {

@@ -17,8 +17,7 @@ from stoker.tools.datasets.inspection import inspect
 from stoker.tools.datasets.recognition import Selection
 from stoker.tools.datasets.store import Say, Store
 from stoker.tools.errors import StokerError
-from stoker.tools.evidence.dataset import DatasetEvidence, Layout
-from stoker.tools.evidence.delta import DELTA_LAKE, DeltaTable, LiveFiles
+from stoker.tools.evidence.dataset import DELTA_LAKE, DatasetEvidence, DeltaTable, Layout, LiveFiles
 
 _UNOPENED = f"The {DELTA_LAKE} log was not replayed, so the live files are not known."
 _COPIED = (

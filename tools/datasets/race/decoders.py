@@ -18,8 +18,13 @@ from stoker.tools.datasets.recognition import Selection
 from stoker.tools.datasets.store import Say, Store
 from stoker.tools.datasets.supervision import RaceRequest
 from stoker.tools.errors import StokerError
-from stoker.tools.evidence.dataset import DatasetEvidence
-from stoker.tools.evidence.decoders import Contender, DecoderRaceEvidence, LeftOut, Pace
+from stoker.tools.evidence.dataset import (
+    Contender,
+    DatasetEvidence,
+    DecoderRaceEvidence,
+    LeftOut,
+    Pace,
+)
 
 ROUNDS = 5
 ROUND_S = 0.3

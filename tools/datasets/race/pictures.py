@@ -22,7 +22,7 @@ from stoker.tools.datasets.race.contenders import Picture
 from stoker.tools.datasets.recognition import Selection
 from stoker.tools.datasets.samples import ID_FIELD
 from stoker.tools.datasets.store import Say, Store
-from stoker.tools.evidence.decoders import LeftOut
+from stoker.tools.evidence.dataset import LeftOut
 from stoker.tools.storage.objects import CapReached
 
 MAX_IMAGES = 128

@@ -1,13 +1,14 @@
-"""Collects where each process stands when a job stops making batches."""
+"""Follows the trainers' heartbeats, and collects each process's stack when the batches stop."""
 
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+import msgspec
 import psutil
 from msgspec.structs import replace
 
@@ -15,8 +16,9 @@ from stoker.tools.evidence.job import Silence
 from stoker.tools.evidence.processes import ProcessRecord, TrainerRecord
 from stoker.tools.evidence.stacks import Frame
 from stoker.tools.job import tree
-from stoker.tools.job.outside import activity_at, outside_frame
 from stoker.tools.job.recording import gather, read_records
+from stoker.tools.job.sampled import activity_at, outside_frame
+from stoker.tools.probe import FAULT_NOTE
 from stoker.tools.probe.output import CONTROL_FILE, STACK_SIGNAL
 
 _ANSWER_TIMEOUT_S = 1.1
@@ -24,6 +26,92 @@ _LEAST_WATCH_S = 0.4
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
 RecordT = TypeVar("RecordT", bound=ProcessRecord)
+
+
+class Heartbeat(msgspec.Struct, frozen=True):
+    """A trainer's live figures."""
+
+    host: str
+    pid: int
+    finished: bool
+    progress: int
+    trains: bool
+    steps: int
+    seconds: float
+    wait_share: float | None
+    reached_limit: bool
+    parked: bool
+    # On another node, once it is told to stop: a file that it or its children are still writing.
+    writing: str | None = None
+
+
+class HeartbeatMonitor:
+    def __init__(self, folder: Path) -> None:
+        self.silence: Silence | None = None
+        self._folder = folder
+        self._latest: dict[str, Heartbeat] = {}
+        self._progressed_s: dict[str, float] = {}
+        self._silent: list[str] = []
+        self._next_check_s = self._checked_s = 0.0
+
+    @property
+    def pids(self) -> set[int]:
+        return {heartbeat.pid for heartbeat in self._latest.values()}
+
+    @property
+    def is_hung(self) -> bool:
+        return self.silence is not None and not self.silence.ended
+
+    def read(self) -> list[Heartbeat]:
+        """Returns those of the trainers that still run."""
+        for path in self._folder.glob("*.pulse"):
+            try:
+                name, heartbeat = path.stem, msgspec.json.decode(path.read_bytes(), type=Heartbeat)
+            except (OSError, msgspec.DecodeError):  # caught in the middle of a write
+                continue
+            if name not in self._latest or heartbeat.progress != self._latest[name].progress:
+                self._progressed_s[name] = time.monotonic()
+            self._latest[name] = heartbeat
+        if self.is_hung and not self._has_been_silent_since_check():
+            self.end_silence()
+        return [heartbeat for heartbeat in self._latest.values() if _is_running(heartbeat)]
+
+    def end_silence(self) -> None:
+        self.silence = self.silence and replace(self.silence, ended=True)
+
+    def check_for_silence(
+        self,
+        hang_after_s: float,
+        list_processes: Callable[[], Sequence[tree.Process]],
+        report_if_hung: Callable[[Silence], bool],
+    ) -> None:
+        now_s = time.monotonic()
+        if now_s < self._next_check_s or self.is_hung:
+            return
+        if (self._folder / FAULT_NOTE).exists():  # it is the probe that fell silent
+            return
+        self._silent = [
+            name
+            for name, heartbeat in self._latest.items()
+            if _is_running(heartbeat) and now_s - self._progressed_s[name] >= hang_after_s
+        ]
+        if not self._silent:
+            return
+        self._checked_s = now_s
+        silence = collect_silence(self._folder, list_processes(), hang_after_s)
+        self.read()
+        if self._has_been_silent_since_check() and report_if_hung(silence):
+            self.silence = silence
+        self._next_check_s = time.monotonic() + hang_after_s / 4
+
+    def _has_been_silent_since_check(self) -> bool:
+        return any(self._progressed_s[name] < self._checked_s for name in self._silent)
+
+
+def _is_running(heartbeat: Heartbeat) -> bool:
+    return not heartbeat.finished and (
+        heartbeat.host != os.uname().nodename or tree.exists(heartbeat.pid)
+    )
 
 
 def tell_probes(folder: Path, word: str) -> None:
