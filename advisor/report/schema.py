@@ -118,7 +118,7 @@ class Loader(Struct, frozen=True, kw_only=True):
     role: Literal["training", "other"]
     dataset: str
     iterable: bool | None
-    library: Literal["torch", "dali", "tf.data"] = "torch"
+    library: str = "torch"
     settings: dict[str, Setting]
     location: Location | None
     batches: int | None

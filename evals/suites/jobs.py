@@ -11,7 +11,7 @@ from pathlib import Path
 
 from stoker.evals.cases import FOLDER, Case
 from stoker.evals.suite import CannotRun
-from stoker.tools.probe.cpu import quota_cores
+from stoker.tools.probe.facts import quota_cores
 
 SCRIPT = "train.py"
 _MARKS = ("# culprit", "# second culprit")

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from stoker.tools.job import tree
-from stoker.tools.probe.cpu import quota_cores
+from stoker.tools.probe.facts import quota_cores
 from support import jobs
 
 pytestmark = pytest.mark.alone

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from stoker.tools.probe.guard import safely
+from stoker.tools.probe.hooks import safely
 from support import jobs
 
 ENDLESS = """

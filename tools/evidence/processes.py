@@ -54,19 +54,32 @@ class LoaderSettings(Struct, frozen=True, kw_only=True):
     in_order: bool | None = None
 
 
+class LoaderStage(Struct, frozen=True, kw_only=True):
+    name: str
+    built_at: FrameNumbers = ()
+
+
 class LoaderRecord(Struct, frozen=True, kw_only=True):
+    """One loader, as its adapter described it."""
+
     dataset: str
     # None where the job was only seen from outside, and its stacks did not tell.
     iterable: bool | None
+    # A DataLoader's. For another library, these say only that it has no DataLoader workers.
     settings: LoaderSettings
     built_at: FrameNumbers = ()
-    # With either of these it is no DataLoader, and `settings` says only that it has no workers.
+    # Read it through `library`: older recordings lack it.
+    recorded_library: str = field(default="torch", name="library")
+    # Another library's settings by their own names, and its stages from the output backwards.
+    own_settings: dict[str, bool | int | float | str | None] = {}
+    stages: list[LoaderStage] = []
+    # What these two adapters measure besides.
     dali: DaliPipeline | None = None
     tf_data: TfPipeline | None = None
 
     @property
-    def library(self) -> Literal["torch", "dali", "tf.data"]:
-        return "dali" if self.dali else "tf.data" if self.tf_data else "torch"
+    def library(self) -> str:
+        return "dali" if self.dali else "tf.data" if self.tf_data else self.recorded_library
 
 
 class ListedStep(Struct, frozen=True, array_like=True, gc=False):
@@ -193,8 +206,8 @@ class TrainerRecord(ProcessRecord, frozen=True, kw_only=True, tag="trainer"):
     world_size: int = 1
     # A digest that all ranks of one launch share.
     job_key: str = ""
-    # The one that computes its gradients.
-    framework: Literal["torch", "tensorflow"] = "torch"
+    # The one that computes its gradients, such as "torch" or "tensorflow". Empty if none was seen.
+    framework: str = "torch"
     torch_threads: int | None = None
     uses_cuda: bool = False
     gpu_uuid: str | None = None

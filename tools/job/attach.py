@@ -25,7 +25,7 @@ from stoker.tools.gpu.sampler import GpuSampler, job_devices
 from stoker.tools.job.host import HostSampler
 from stoker.tools.job.sampled import ObservedProcess, StackCounts, as_recording, outside_frame
 from stoker.tools.job.tree import ProcessTree
-from stoker.tools.probe import cpu, facts
+from stoker.tools.probe import facts
 
 _POLL_S = 0.25
 # One stack for less time than this may be a single slow step.
@@ -98,10 +98,9 @@ def watch_from_outside(
 def _observe(process: psutil.Process, observed: dict[int, ObservedProcess]) -> None:
     folder = Path(f"/proc/{process.pid}")
     times = process.cpu_times()
-    thread_ns, queued_ns = 1e9 * (times.user + times.system), 0.0
-    with suppress(OSError):
-        thread_ns, queued_ns, _ = map(float, (folder / "schedstat").read_text().split())
-    reading = (time.time(), thread_ns / 1e9, times.user + times.system, queued_ns / 1e9)
+    process_s = times.user + times.system
+    thread_s, queued_s = facts.scheduler_times_s(str(folder)) or (process_s, 0.0)
+    reading = (time.time(), thread_s, process_s, queued_s)
     if process.pid not in observed:
         variables = process.environ()
         rank, world_size = facts.rank_from_launcher(variables)
@@ -112,7 +111,7 @@ def _observe(process: psutil.Process, observed: dict[int, ObservedProcess]) -> N
             world_size=world_size,
             uses_cuda="/dev/nvidia" in mapped,
             imports_kafka="/confluent_kafka/" in mapped,
-            cpu_limits=CpuLimits(**cpu.limits(process.pid, variables)),
+            cpu_limits=CpuLimits(**facts.cpu_limits(process.pid, variables)),
             host=os.uname().nodename,
             first=reading,
             last=reading,

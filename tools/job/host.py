@@ -12,7 +12,7 @@ import psutil
 
 from stoker.tools.evidence.job import HostEvidence, ProcessHistory, ProcessSample, TreeSample
 from stoker.tools.job import tree
-from stoker.tools.probe.cpu import cgroup_folders
+from stoker.tools.probe.facts import cgroup_folders
 
 _SHM = "/dev/shm"
 _GAP_S = (0.25, 15.0)

@@ -82,9 +82,10 @@ def _is_consistent(record: TrainerRecord | WorkerRecord) -> bool:
         stacks += [record.anomaly_switch, record.pipeline_stack]
         for ledger in record.ledgers:
             stacks += [sample.stack for sample in ledger.samples]
-            stacks += [ledger.backward_at, ledger.loader.built_at if ledger.loader else ()]
-            if ledger.loader and ledger.loader.tf_data:
-                stacks += [stage.built_at for stage in ledger.loader.tf_data.stages]
+            stacks.append(ledger.backward_at)
+            if loader := ledger.loader:
+                stacks += [loader.built_at, *(stage.built_at for stage in loader.stages)]
+                stacks += [s.built_at for s in loader.tf_data.stages] if loader.tf_data else []
     numbers = set().union(*stacks)
     return not numbers or 0 <= min(numbers) <= max(numbers) < len(record.frames)
 

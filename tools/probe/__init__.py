@@ -6,11 +6,11 @@ a training library is imported.
 
 from __future__ import annotations
 
-import importlib
 import os
 import sys
 from types import ModuleType
 
+from . import adapters
 from .imports import when_imported
 
 FOLDER_VARIABLE = "STOKER_PROBE_FOLDER"
@@ -18,31 +18,8 @@ STEPS_VARIABLE = "STOKER_PROBE_STEPS"
 TRIAL_VARIABLE = "STOKER_PROBE_TRIAL"
 # Read at start-up, before the job can change its environment.
 FOLDER = os.environ.get(FOLDER_VARIABLE, "")
-# The second is left for TensorFlow too.
+# Files that say how far the probe got. Despite its name, any library may leave the second.
 PYTHON_NOTE, LIBRARY_NOTE, FAULT_NOTE = "saw-python", "saw-torch", "fault"
-
-# The modules that are patched, and the function in this package that does it.
-_PATCHES = {
-    "nvidia.dali.plugin.pytorch": "dali.patch_iterators",
-    "tensorflow.python.data.experimental.service.server_lib": "tf_patches.patch_service",
-    "tensorflow.python.data.ops.dataset_ops": "tf_patches.patch_datasets",
-    "tensorflow.python.data.ops.iterator_ops": "tf_patches.patch_iterators",
-    "tensorflow.python.distribute.input_lib": "tf_patches.patch_distributed_input",
-    "tensorflow.python.eager.backprop": "tf_patches.patch_tape",
-    "tensorflow.python.eager.polymorphic_function.polymorphic_function": (
-        "tf_patches.patch_functions"
-    ),
-    "torch.autograd": "patches.patch_autograd",
-    "torch.autograd.anomaly_mode": "patches.patch_anomaly_mode",
-    "torch.cuda.graphs": "patches.patch_cuda_graphs",
-    "torch.optim.optimizer": "patches.patch_optimizer",
-    "torch.utils.data._utils.fetch": "patches.patch_fetchers",
-    "torch.utils.data._utils.pin_memory": "patches.patch_pinning",
-    "torch.utils.data._utils.signal_handling": "patches.patch_worker_start",
-    "torch.utils.data._utils.worker": "patches.patch_worker_info",
-    "torch.utils.data.dataloader": "patches.patch_dataloader",
-    "torchdata.stateful_dataloader.stateful_dataloader": "patches.patch_stateful_dataloader",
-}
 
 
 def install() -> None:
@@ -58,14 +35,15 @@ def install() -> None:
         if trial.install(FOLDER):
             return
 
+    owners = {module: name for name, each in adapters.PATCHED_MODULES.items() for module in each}
+
     def patch(module: ModuleType) -> None:
         try:
-            owner, function = _PATCHES[module.__name__].split(".")
-            getattr(importlib.import_module(f".{owner}", __name__), function)(module)
+            adapters.load(owners[module.__name__]).patch(module)
         except Exception as error:
             leave_note(FOLDER, FAULT_NOTE, f"it could not patch {module.__name__}: {error!r}")
 
-    when_imported(_PATCHES, patch)
+    when_imported(owners, patch)
 
 
 def leave_note(folder: str, name: str, text: str = "") -> None:

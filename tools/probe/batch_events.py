@@ -7,9 +7,8 @@ from threading import get_ident
 from time import perf_counter
 from typing import Any
 
-from .fetching import Fetches
-from .lifecycle import lifecycle
-from .process import Trainer, Worker
+from .ledger import Fetches
+from .process import Trainer, Worker, lifecycle
 
 # Between note_worker_info and the job's call stand `safely` and the wrapper.
 _CALLER_DEPTH = 3

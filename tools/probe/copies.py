@@ -12,8 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import stacks
-from .guard import safely
-from .hooks import around
+from .hooks import around, safely
 from .imports import transparent
 
 # A smaller copy takes the device no longer than a launch does.

@@ -1,4 +1,4 @@
-"""What a training process is: its rank, its threads and the debug modes that it has on."""
+"""Reads facts about a process: its rank, threads, debug modes, CPU times and CPU limits."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from . import cpu, stacks
+from . import stacks
 
 # Launchers that may run before torch.distributed is set up, or without it.
 _RANK_VARIABLES = (
@@ -60,7 +60,7 @@ def job_key() -> str:
 
 def pid_space() -> str:
     """Returns when this container's first process started, in the kernel's ticks."""
-    return "".join(cpu.read_text("/proc/1/stat").rpartition(") ")[2].split()[19:20])
+    return "".join(stat_fields("/proc/1")[19:20])
 
 
 def _has_accelerator() -> bool:
@@ -120,3 +120,71 @@ def is_saving_in_background() -> bool:
         for code, _ in stacks.sight_thread(thread.ident or 0)
         for saver in _SAVERS
     )
+
+
+def stat_fields(folder: str) -> list[str]:
+    """Return the fields of `stat` in a task's /proc folder, from its state on."""
+    return read_text(f"{folder}/stat").rpartition(") ")[2].split()
+
+
+def scheduler_times_s(folder: str) -> tuple[float, float] | None:
+    """Return how long the task in a /proc folder has run, and has queued for a CPU."""
+    fields = read_text(f"{folder}/schedstat").split()
+    return (int(fields[0]) / 1e9, int(fields[1]) / 1e9) if fields else None
+
+
+def thread_folders() -> list[str]:
+    """Return the /proc folder of each of this process's threads."""
+    try:
+        return [f"/proc/self/task/{name}" for name in os.listdir("/proc/self/task")]
+    except OSError:
+        return []
+
+
+def cpu_limits(pid: int, variables: Mapping[str, str]) -> dict[str, Any]:
+    slurm_cpus = variables.get("SLURM_CPUS_PER_TASK", "")
+    affinity = getattr(os, "sched_getaffinity", None)
+    return {
+        "machine_cores": os.cpu_count() or 1,
+        "allowed_cpus": sorted(affinity(pid)) if affinity else None,
+        "quota_cores": quota_cores(read_text(f"/proc/{pid}/cgroup")),
+        "under_slurm": "SLURM_JOB_ID" in variables,
+        "slurm_cpus_per_task": int(slurm_cpus) if slurm_cpus.isdigit() else None,
+    }
+
+
+def cgroup_folders(controller: str, membership: str, root: str = "/sys/fs/cgroup") -> list[str]:
+    """The folders whose limits bind a process: its own group's and every parent's, v1 or v2."""
+    folders = []
+    for entry in membership.splitlines():
+        _, controllers, path = entry.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        mount = os.path.join(root, controller if controllers else "")
+        parts = [part for part in path.split("/") if part]
+        folders += [os.path.join(mount, *parts[:depth]) for depth in range(len(parts) + 1)]
+    return folders
+
+
+def quota_cores(membership: str, root: str = "/sys/fs/cgroup") -> float | None:
+    quotas = []
+    for folder in cgroup_folders("cpu", membership, root):
+        fields = read_text(f"{folder}/cpu.max").split() or [
+            read_text(f"{folder}/cpu.cfs_quota_us").strip(),
+            read_text(f"{folder}/cpu.cfs_period_us"),
+        ]
+        if fields[0].isdigit():
+            quotas.append(int(fields[0]) / int(fields[1]))
+    return min(quotas, default=None)
+
+
+def read_text(path: str) -> str:
+    """Empty where the kernel has no such file. No descriptor is kept: jobs run short of them."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.fsdecode(os.read(descriptor, 4096))
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return ""

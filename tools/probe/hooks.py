@@ -1,13 +1,59 @@
-"""The wrapper through which every patch reports a call."""
+"""Wraps a library's calls so that they report to the probe. A fault turns off only the probe."""
 
 from __future__ import annotations
 
 import functools
+import signal
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
-from .guard import safely
+from . import FAULT_NOTE, FOLDER, leave_note
 from .imports import transparent
+from .redaction import redact
+
+_off = False
+_set_compiler: Callable[[Any], Any] = lambda _: None  # noqa: E731 - until torch is imported
+
+
+def find_compiler_switch() -> None:
+    global _set_compiler
+    _set_compiler = sys.modules["torch._C"]._dynamo.eval_frame.set_eval_frame
+
+
+@transparent
+def safely(function: Callable[..., Any], *args: Any) -> Any:
+    """Every call into the probe comes through here. None once it is off."""
+    global _off
+    if _off:
+        return None
+    # Under torch.compile, any Python function that runs is offered to the compiler.
+    compiler = _set_compiler(None)
+    try:
+        return function(*args)
+    except Exception as error:
+        if _came_from_signal_handler(error):
+            raise
+        _off = True
+        leave_note(FOLDER, FAULT_NOTE, f"{function.__name__} raised {describe_error(error)}")
+        return None
+    finally:
+        _set_compiler(compiler)
+
+
+def describe_error(error: BaseException) -> str:
+    """A worker's error carries its whole traceback, with the cause on the last line."""
+    lines = str(error).strip().splitlines() or [""]
+    text = lines[0] if len(lines) == 1 else f"{lines[0]} ... {lines[-1]}"
+    return redact(f"{type(error).__name__}: {text}"[:2000])[:500].encode(errors="replace").decode()
+
+
+def _came_from_signal_handler(error: BaseException) -> bool:
+    """The job's handlers can raise anywhere, even in here; those errors are the job's."""
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    codes = [getattr(getattr(each, "func", each), "__code__", None) for each in handlers]
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def around(

@@ -1,13 +1,18 @@
-"""The steps of one loader, or of a loop without one, summed in bounded memory."""
+"""Sums the steps of one loader, and the cost of making its batches, in bounded memory."""
 
 from __future__ import annotations
 
+import hashlib
 import math
+import sys
 import time
 from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from time import perf_counter
 from typing import Any
 
-from .fetching import Fetches
+from .imports import transparent
+from .sampler import CpuUse, ThreadClocks
 from .stacks import Samples, Stack
 
 WARM_UP_STEPS = 2
@@ -15,10 +20,15 @@ MAX_LISTED_STEPS = 300
 MAX_LISTED_WORKERS = 256
 BUCKETS_PER_DOUBLING = 16
 _BUCKETED_AT_ONCE = 128
-_MAX_PREFETCH_WARM_UP = 16
 _MAX_COPY_PLACES = 256
 # A last, shorter batch or a first validation is late warm-up. Tracing that goes on is a cost.
 _MAX_TRACED_STEPS = 4
+FINGERPRINTED_SAMPLES = 12
+_MAX_FIELDS = 6
+_VALUES_PER_FIELD = 256
+# CPU clocks are read around every early batch, then around one in this many.
+_EARLY_BATCHES = 100
+_CLOCKED_ONE_IN = 13
 
 
 class Step:
@@ -106,6 +116,8 @@ class Ledger:
     def __init__(self, loader: dict[str, Any] | None, with_grad: bool = True) -> None:
         self.loader = loader
         self.with_grad = with_grad
+        self.restarts_cost = loader["restarts_cost"] if loader else False
+        self._batches_made_ahead: int = loader["batches_made_ahead"] if loader else 0
         self.owner: Any = lambda: None  # its Identity, while that lives
         self.step = Step()
         self.fetches = Fetches()
@@ -129,23 +141,6 @@ class Ledger:
         self._restarts = 0
         self._times = StepTimes()
         self._started_unix_s = self._ended_unix_s = 0.0
-
-    @property
-    def workers(self) -> int:
-        return int(self.loader["settings"]["num_workers"]) if self.loader else 0
-
-    @property
-    def restarts_cost(self) -> bool:
-        """Each pass starts workers, or a tf.data iterator with empty buffers."""
-        return bool(self.workers or (self.loader and "tf_data" in self.loader))
-
-    def _batches_made_ahead(self) -> int:
-        if self.loader and "tf_data" in self.loader:
-            stages = self.loader["tf_data"]["stages"]
-            sizes = [stage["size"] or 0 for stage in stages if stage["kind"] == "prefetch"]
-            return min(max(sizes, default=0), _MAX_PREFETCH_WARM_UP)
-        prefetch = self.loader["settings"].get("prefetch_factor") if self.loader else 0
-        return self.workers * (prefetch or 0)
 
     def close_step(self) -> Step | None:
         """Returns the step if it counts, that is, if it is past warm-up."""
@@ -181,7 +176,7 @@ class Ledger:
         if self._warm_up_steps < WARM_UP_STEPS:
             return True
         # Batches prefetched during a slow first step come free; the first real wait ends that.
-        return self._warm_up_steps < self._batches_made_ahead() and wait_s < 0.1 * total_s
+        return self._warm_up_steps < self._batches_made_ahead and wait_s < 0.1 * total_s
 
     def note_exhaustion(self, exhausted: bool) -> None:
         self.finished_passes += exhausted and not self.exhausted
@@ -211,3 +206,113 @@ class Ledger:
             "fetches": self.fetches.as_json(),
             "worker_pids": self.worker_pids,
         }
+
+
+class Fetches:
+    def __init__(self) -> None:
+        self.batches = 0
+        self.seconds = 0.0
+        self.squared_seconds = 0.0
+        self.first_s: float | None = None
+        self.asked_for_worker_info = False
+        self.in_progress = False
+        self._cpu = CpuUse()
+        self._first_cpu = CpuUse()
+        self._indices: list[str] = []
+        self._fingerprints: list[list[str]] = []
+        self._attempts = 0
+
+    def begin(self, fetcher: Any, index: Any, clocks: ThreadClocks) -> Any:
+        self.in_progress = True
+        collate = None
+        if self._attempts < FINGERPRINTED_SAMPLES and self._room():
+            self._attempts += 1
+            collate = self._watch_collate(fetcher, index)
+        clocked = self.batches < _EARLY_BATCHES or self.batches % _CLOCKED_ONE_IN == 0
+        return fetcher, collate, clocks, clocks.read() if clocked else None, perf_counter()
+
+    def end(self, token: Any, failed: bool) -> None:
+        fetcher, collate, clocks, reading, started_s = token
+        seconds = perf_counter() - started_s
+        self.in_progress = False
+        if collate is not None:
+            fetcher.collate_fn = collate
+        if failed:
+            return
+        if reading:
+            (self._first_cpu if self.first_s is None else self._cpu).add(reading, clocks.read())
+        if self.first_s is None:
+            self.first_s = seconds
+        else:
+            self.batches += 1
+            self.seconds += seconds
+            self.squared_seconds += seconds * seconds
+
+    def _room(self) -> int:
+        return FINGERPRINTED_SAMPLES - len(self._fingerprints)
+
+    def _watch_collate(self, fetcher: Any, index: Any) -> Any:
+        """Samples are whole only on their way into collation."""
+        collate = fetcher.collate_fn
+
+        def fingerprint(data: Any) -> None:
+            batched = fetcher.auto_collation and isinstance(data, list)
+            room = self._room()
+            for sample in (data if batched else [data])[:room]:
+                self._fingerprints.append([_digest(field) for field in _fields(sample)])
+            self._indices += [_digest(each) for each in (index if batched else [index])[:room]]
+
+        @transparent
+        def watched(data: Any) -> Any:
+            fetcher.collate_fn = collate
+            try:
+                fingerprint(data)
+            except Exception:  # samples can be anything; an odd one only goes unchecked
+                self._attempts = FINGERPRINTED_SAMPLES
+            try:
+                return collate(data)
+            except BaseException as error:
+                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+                raise
+
+        fetcher.collate_fn = watched
+        return collate
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "batches": self.batches,
+            "seconds": self.seconds,
+            "squared_seconds": self.squared_seconds,
+            "first_s": self.first_s,
+            "cpu": (self._cpu if self.batches else self._first_cpu).as_json(),
+            "asked_for_worker_info": self.asked_for_worker_info,
+            "first_indices": list(self._indices),
+            "first_samples": list(self._fingerprints),
+        }
+
+
+def _fields(sample: Any) -> Iterator[Any]:
+    if isinstance(sample, Mapping):
+        sample = list(sample.values())
+    yield from sample[:_MAX_FIELDS] if isinstance(sample, (tuple, list)) else [sample]
+
+
+def _digest(value: Any) -> str:
+    """Empty for what can't be compared. Large arrays are thinned: hashing one whole takes long."""
+    numpy = sys.modules.get("numpy")
+    if isinstance(value, sys.modules["torch"].Tensor):
+        if value.device.type != "cpu":
+            return ""
+        value = _thinned(value.detach().reshape(-1))
+    elif numpy and isinstance(value, (numpy.ndarray, numpy.generic)):
+        value = _thinned(value.reshape(-1))
+    elif isinstance(value, (tuple, list)):
+        value = [_digest(item) for item in value[:_VALUES_PER_FIELD]]
+    elif not isinstance(value, (str, bytes, int, float)):
+        return ""
+    content = value if isinstance(value, bytes) else ascii(value).encode()
+    return hashlib.blake2b(content, digest_size=6).hexdigest()
+
+
+def _thinned(flat: Any) -> Any:
+    return flat[:: max(len(flat) // _VALUES_PER_FIELD, 1) | 1].tolist()

@@ -7,25 +7,32 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from . import stacks
+from . import adapters, stacks
 
-_SETTINGS = (
-    "batch_size",
-    "num_workers",
-    "prefetch_factor",
-    "persistent_workers",
-    "pin_memory",
-    "drop_last",
-    "in_order",
-)
 _MAX_DATASETS = 256
 
 
 class Identity:
-    """Stands for a loader while it or one of its iterators lives, and keeps neither alive."""
+    """Stands for a loader while it or one of its iterators lives, and keeps neither alive.
 
-    def __init__(self, description: dict[str, Any]) -> None:
-        self.description = description
+    It is made from an adapter's `describe`, which may also give:
+
+        dataset              a name for what the loader reads
+        iterable             False if it reads its samples by index
+        restarts_cost        True if each pass starts workers, or starts with empty buffers
+        batches_made_ahead   how many batches it makes during a slow first step
+    """
+
+    def __init__(self, described: dict[str, Any]) -> None:
+        self.description = {
+            "dataset": described["library"],
+            "iterable": True,
+            "restarts_cost": False,
+            "batches_made_ahead": 0,
+            **described,
+        }
+        if described["library"] != "torch":  # in a recording, "settings" are a DataLoader's
+            self.description.update(settings={"num_workers": 0}, own_settings=described["settings"])
         self.with_grad = True
         # Called with each sample's seconds while training waits, to look at the loader's threads.
         self.sample_threads: Callable[[float], None] | None = None
@@ -68,7 +75,7 @@ def built_beside(loader: Any) -> list[Any]:
 
 
 def begin_pass(loader: Any) -> Identity:
-    description = _describe(loader)
+    description = adapters.load("torch").describe(loader)
     identity = _identities.get(loader)
     if identity is None or identity.description != description:
         identity = _identities[loader] = Identity(description)
@@ -83,23 +90,3 @@ def note_iterator(iterator: Any, loader: Any = None) -> None:
 
 def identity_of(iterator: Any) -> Identity | None:
     return _identities.get(iterator)
-
-
-def _describe(loader: Any) -> dict[str, Any]:
-    data = sys.modules["torch.utils.data"]
-    settings = {name: getattr(loader, name) for name in _SETTINGS if hasattr(loader, name)}
-    if loader.batch_size is None:
-        settings["batch_size"] = getattr(loader.batch_sampler, "batch_size", None)
-    return {
-        "dataset": type(loader.dataset).__name__,
-        "iterable": isinstance(loader.dataset, data.IterableDataset),
-        "settings": {name: _plain(value) for name, value in settings.items()},
-        "built_at": built_at(loader),
-    }
-
-
-def _plain(value: Any) -> Any:
-    """Settings may arrive as NumPy integers."""
-    if value is None or isinstance(value, (bool, int)):
-        return value
-    return int(value) if hasattr(value, "__index__") else bool(value)

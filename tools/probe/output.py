@@ -27,9 +27,9 @@ CONTROL_FILE = "control"
 STOP_WORD = "stop"
 # Ignored by default, so it cannot kill a process that never registered it.
 STACK_SIGNAL = signal.SIGURG
-_PULSE_BYTES = 2048
+_HEARTBEAT_BYTES = 2048
 _CONTROL_GAP_S = 0.2
-_PULSE_GAP_S = (0.2, 1.0)
+_HEARTBEAT_GAP_S = (0.2, 1.0)
 _RECORD_GAP_S = (0.1, 30.0)
 _MAX_WRITING_SHARE = 0.005
 
@@ -42,7 +42,7 @@ class Output:
         folder: str,
         name: str,
         record: Callable[[], dict[str, Any]],
-        pulse: Callable[[], dict[str, Any] | None],
+        heartbeat: Callable[[], dict[str, Any] | None],
     ) -> None:
         self.stop_requested = False
         # Set on a node whose open files Stoker cannot see, once the job is told to stop.
@@ -52,10 +52,10 @@ class Output:
         self._watched = os.path.exists(self._control)
         self._control_bytes = 0
         self._record = record
-        self._pulse = pulse
-        self._pulse_descriptor: int | None = None
+        self._heartbeat = heartbeat
+        self._heartbeat_descriptor: int | None = None
         self._started_s = perf_counter()
-        self._record_due_s = self._pulse_due_s = self._control_due_s = 0.0
+        self._record_due_s = self._heartbeat_due_s = self._control_due_s = 0.0
         if self._watched:
             self._offer_stacks()
 
@@ -64,9 +64,11 @@ class Output:
         if self._watched and now_s >= self._control_due_s:
             self._control_due_s = now_s + _CONTROL_GAP_S
             self._read_control()
-        if now_s >= self._pulse_due_s:
-            self._pulse_due_s = now_s + _within(_PULSE_GAP_S, (now_s - self._started_s) / 20)
-            self.write_pulse()
+        if now_s >= self._heartbeat_due_s:
+            self._heartbeat_due_s = now_s + _within(
+                _HEARTBEAT_GAP_S, (now_s - self._started_s) / 20
+            )
+            self.write_heartbeat()
         if now_s >= self._record_due_s:
             self.write_record()
 
@@ -86,15 +88,19 @@ class Output:
         gap_s = _within((age_s / 20, age_s / 5), (thread_time() - cpu_s) / _MAX_WRITING_SHARE)
         self._record_due_s = perf_counter() + _within(_RECORD_GAP_S, gap_s)
 
-    def write_pulse(self) -> None:
-        pulse = self._pulse() if self._watched else None
-        if pulse is None:
+    def write_heartbeat(self) -> None:
+        heartbeat = self._heartbeat() if self._watched else None
+        if heartbeat is None:
             return
         with contextlib.suppress(OSError):
-            if self._pulse_descriptor is None:
+            if self._heartbeat_descriptor is None:
                 flags = os.O_WRONLY | os.O_CREAT
-                self._pulse_descriptor = os.open(f"{self._path}.pulse", flags, 0o666)
-            os.pwrite(self._pulse_descriptor, json.dumps(pulse).ljust(_PULSE_BYTES).encode(), 0)
+                self._heartbeat_descriptor = os.open(f"{self._path}.pulse", flags, 0o666)
+            os.pwrite(
+                self._heartbeat_descriptor,
+                json.dumps(heartbeat).ljust(_HEARTBEAT_BYTES).encode(),
+                0,
+            )
 
     def _read_control(self) -> None:
         try:
@@ -110,7 +116,7 @@ class Output:
         is_remote = os.fsdecode(stokers_host) != os.uname().nodename
         if self.stop_requested and is_remote and self.writes is None:
             self.writes = Writes(os.path.dirname(self._path))
-        self._record_due_s = self._pulse_due_s = 0
+        self._record_due_s = self._heartbeat_due_s = 0
 
     def _offer_stacks(self) -> None:
         """For when native code holds the GIL, and the sampler cannot run."""

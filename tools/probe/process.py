@@ -1,20 +1,24 @@
-"""A watched process: a trainer or a DataLoader worker, with its sampler and its record."""
+"""This process as a trainer or a DataLoader worker: its record, and its sampler's lifetime."""
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import gc
 import math
 import os
 import sys
 import time
 from collections import Counter, deque
+from threading import get_ident
 from time import perf_counter
 from typing import Any
 
-from . import STEPS_VARIABLE, cpu, facts, stacks, writes
-from .fetching import Fetches
-from .guard import describe_error
+from . import FOLDER, STEPS_VARIABLE, facts, stacks, writes
+from .hooks import describe_error, safely
+from .ledger import Fetches
 from .output import Output
+from .sampler import Sampler, ThreadClocks
 from .timeline import Timeline
 
 _MAX_PARKED_S = 20
@@ -24,16 +28,18 @@ _SETTINGS_CHECK_EVERY = 61
 _LONG_WAIT_S = 0.5
 # Two samples this close show what the GPU did as the thread left a line.
 _JUST_LEFT_S = 0.012
+# Forked workers reuse file names, so that a job with many short epochs leaves a bounded number.
+_WORKER_SLOTS = 256
 
 
 class Process:
     role = ""
 
     def __init__(self, folder: str, name: str) -> None:
-        self.clocks = cpu.ThreadClocks()
+        self.clocks = ThreadClocks()
         self.error: str | None = None
         self.finished = False
-        self.output = Output(folder, name, self.record, self.pulse)
+        self.output = Output(folder, name, self.record, self.heartbeat)
         self._pid_space = facts.pid_space()
         self._sighting: stacks.Sighting = []
         self._cpu_s = self.clocks.cpu_s()
@@ -71,7 +77,7 @@ class Process:
     def _details(self) -> dict[str, Any]:
         raise NotImplementedError
 
-    def pulse(self) -> dict[str, Any] | None:
+    def heartbeat(self) -> dict[str, Any] | None:
         """Live figures, which only a trainer has."""
         return None
 
@@ -118,7 +124,7 @@ class Trainer(Process):
         self.pinning_s: deque[float] = deque(maxlen=64)
         self._facts = facts.describe_process(self.timeline.framework)
         self._job_key = facts.job_key()
-        self._cpu_limits = cpu.limits(os.getpid(), os.environ)
+        self._cpu_limits = facts.cpu_limits(os.getpid(), os.environ)
         self._debug_modes: Counter[str] = Counter()
         self._checks = 0
         self._last_busy: tuple[stacks.Sighting, float] = ([], -math.inf)
@@ -159,7 +165,7 @@ class Trainer(Process):
             time.sleep(0.1)
         self.timeline.activity = "parked"
         self.output.write_record()
-        self.output.write_pulse()
+        self.output.write_heartbeat()
         while self.output.stop_requested:  # Stoker asks again while it waits for a file
             self.output.stop_requested = False
             for _ in range(_MAX_PARKED_S):
@@ -173,9 +179,9 @@ class Trainer(Process):
         if error is not None:
             self.error = describe_error(error)
         super().finish()
-        self.output.write_pulse()
+        self.output.write_heartbeat()
 
-    def pulse(self) -> dict[str, Any]:
+    def heartbeat(self) -> dict[str, Any]:
         timeline = self.timeline
         ledger = max(timeline.ledgers, key=lambda ledger: (ledger.backwards, ledger.steps))
         seconds = dict(ledger.on_device.seconds or ledger.seconds)
@@ -222,3 +228,82 @@ class Trainer(Process):
             ),
             "ledgers": [ledger.as_json() for ledger in timeline.ledgers],
         }
+
+
+class Lifecycle:
+    def __init__(self) -> None:
+        self.process: Process | None = None
+        self._sampler: Sampler | None = None
+        self._started_s: float | None = None
+        self._name = _unique_name()
+        self._forks = 0
+        self._worker_name: str | None = None
+        self._inherited: list[Process | None] = []
+        os.register_at_fork(before=self._before_fork, after_in_child=self._in_forked_child)
+
+    def trainer(self, may_start: bool) -> Trainer | None:
+        """The trainer, if this is its thread."""
+        if may_start and self.process is None:
+            self._start(Trainer(FOLDER, self._name))
+        process = self.process
+        if not isinstance(process, Trainer) or process.clocks.ident != get_ident():
+            return None
+        if self._sampler is None:
+            self.keep_sampling(process)
+        return process
+
+    def begin_worker(self) -> None:
+        if self.process is None:
+            forked = self._worker_name is not None
+            self._start(Worker(FOLDER, self._worker_name or self._name, forked))
+
+    def keep_sampling(self, process: Process) -> None:
+        if self._sampler is None and not process.finished:
+            self._started_s = self._started_s or perf_counter()
+            self._sampler = Sampler(
+                process.clocks, self._started_s, process.on_sample, process.output.tick
+            )
+
+    def _start(self, process: Process) -> None:
+        self.process = process
+        process.output.write_record()
+        if stacks.collecting_garbage not in gc.callbacks:
+            gc.callbacks.append(stacks.collecting_garbage)
+        atexit.register(safely, self._finish)
+        # Children of multiprocessing skip atexit, but run these.
+        finalize = getattr(sys.modules.get("multiprocessing.util"), "Finalize", None)
+        if finalize:
+            finalize(None, safely, (self._finish,), exitpriority=100)
+        self.keep_sampling(process)
+
+    def _stop_sampling(self) -> None:
+        sampler, self._sampler = self._sampler, None
+        if sampler:
+            sampler.stop()
+
+    def _finish(self) -> None:
+        self._stop_sampling()
+        if self.process and not self.process.finished:
+            self.process.finish()
+
+    def _before_fork(self) -> None:
+        """No probe thread is alive across a fork. The next event starts it again."""
+        self._forks += 1
+        self._stop_sampling()
+
+    def _in_forked_child(self) -> None:
+        # A fork server is no trainer, and its children inherit nothing of the job's.
+        from_trainer = isinstance(self.process, Trainer)
+        self._worker_name = f"{self._name}-{self._forks % _WORKER_SLOTS}" if from_trainer else None
+        self._name = _unique_name()
+        # Freeing the parent's CUDA events would call CUDA, which aborts a forked process.
+        self._inherited.append(self.process)
+        self.process = self._sampler = None
+
+
+def _unique_name() -> str:
+    # Containers can share both a host name and a process ID.
+    return f"{os.uname().nodename}-{os.getpid()}-{os.urandom(3).hex()}"
+
+
+lifecycle = Lifecycle()

@@ -8,15 +8,18 @@ job hand over the GIL wherever it is. Unlike a signal, that interrupts no system
 from __future__ import annotations
 
 import _thread
+import os
 import random
 import signal
 import sys
+import threading
+import time
 from collections.abc import Callable
 from time import perf_counter
 
 from . import stacks
-from .cpu import ThreadClocks
-from .guard import safely
+from .facts import scheduler_times_s, stat_fields
+from .hooks import safely
 
 _QUICK_SWITCH_S = 0.00005
 # The thread wakes this early, as getting the GIL can take the usual 5 ms switch interval.
@@ -24,6 +27,64 @@ _LEAD_S = 0.006
 _FIRST_GAP_S = 0.004
 _LAST_GAP_S = 0.2
 _SETTLING_S = 60
+# A running thread stands still for about this long while it hands over the GIL.
+_HAND_OVER_S = 0.0003
+
+
+class ThreadClocks:
+    """Made on the thread that it describes; any thread may read it."""
+
+    def __init__(self) -> None:
+        self.feeds_gpu = False
+        self.ident = threading.get_ident()
+        self._task = f"/proc/{os.getpid()}/task/{threading.get_native_id()}"
+        self._cpu_clock = None
+        if hasattr(time, "pthread_getcpuclockid"):
+            self._cpu_clock = time.pthread_getcpuclockid(self.ident)
+        self.mark()
+
+    def mark(self) -> None:
+        self._mark = (perf_counter(), self.cpu_s())
+
+    def is_blocked(self) -> bool:
+        """Each read of /proc takes the GIL from the thread again, so a busy one is spared it."""
+        (marked_s, marked_cpu_s), cpu_s = self._mark, self.cpu_s()
+        elapsed_s = perf_counter() - marked_s
+        if (
+            cpu_s
+            and marked_cpu_s
+            and cpu_s - marked_cpu_s > max(elapsed_s - _HAND_OVER_S, 0.8 * elapsed_s)
+        ):
+            return False
+        # Reading lets go of the GIL, so a thread that only waited for the GIL reads as running.
+        return stat_fields(self._task)[:1] in (["S"], ["D"])
+
+    def cpu_s(self) -> float | None:
+        try:
+            return None if self._cpu_clock is None else time.clock_gettime(self._cpu_clock)
+        except OSError:  # the thread has ended
+            return None
+
+    def read(self) -> tuple[float, float, float, float | None]:
+        """Wall, thread CPU, process CPU and run-queue delay, in seconds. On the thread itself."""
+        _, delay_s = scheduler_times_s(self._task) or (None, None)
+        return perf_counter(), time.thread_time(), time.process_time(), delay_s
+
+
+class CpuUse:
+    """Sums the differences between pairs of readings."""
+
+    def __init__(self) -> None:
+        self._sums: list[float | None] = [0.0, 0.0, 0.0, 0.0]
+
+    def add(self, start: tuple[float | None, ...], end: tuple[float | None, ...]) -> None:
+        self._sums = [
+            None if total is None or first is None or last is None else total + last - first
+            for total, first, last in zip(self._sums, start, end)
+        ]
+
+    def as_json(self) -> dict[str, float | None]:
+        return dict(zip(("wall_s", "thread_s", "process_s", "queued_s"), self._sums))
 
 
 class Sampler:

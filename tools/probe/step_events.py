@@ -13,9 +13,8 @@ from typing import Any
 
 from . import device, facts, loaders, stacks
 from .copies import Copies
-from .guard import describe_error, safely
-from .lifecycle import lifecycle
-from .process import Trainer
+from .hooks import describe_error, safely
+from .process import Trainer, lifecycle
 
 _anomaly_switch: stacks.Stack = ()
 _graph_in_capture: Any = None

@@ -22,9 +22,9 @@ from time import perf_counter
 from typing import Any
 
 from . import loaders, stacks
-from .cpu import CpuUse, ThreadClocks
 from .device import DeviceClock, Span
 from .ledger import Ledger, Step
+from .sampler import CpuUse, ThreadClocks
 
 _MAX_LEDGERS = 32
 # After this many backward passes on one batch, the data comes from somewhere else.
@@ -46,7 +46,7 @@ class Timeline:
         self.ledgers = [self.loop]
         self.current = self.loop
         self.activity = "running"
-        self.framework = "torch" if "torch" in sys.modules else "tensorflow"
+        self.framework = next((name for name in ("torch", "tensorflow") if name in sys.modules), "")
         self.progress = 0
         self.starting_pass = False
         self.reached_limit = False

@@ -13,7 +13,7 @@ import stat
 import time
 from collections.abc import Iterable, Iterator
 
-from .cpu import read_text
+from .facts import read_text
 
 # No job should be held for longer, even by a file that never stops growing.
 LONGEST_WAIT_S = 1800
