@@ -283,7 +283,7 @@ def test_a_collection_during_a_sample_does_not_crash_the_job():
 
         def sample():
             while len(sightings) < 3000:
-                sightings.append(stacks.sight_thread(main))
+                sightings.append(stacks.capture_thread(main))
 
         def descend(depth):
             return depth and descend(depth - 1)

@@ -104,7 +104,7 @@ def test_a_save_to_dev_shm_is_waited_for_and_shared_memory_is_not():
         tempfile.TemporaryDirectory(dir="/dev/shm") as folder,
         open(f"{folder}/last.pt", "wb") as save,
     ):
-        found = writes.Writes("/nowhere").look([os.getpid()])
+        found = writes.WriteTracker("/nowhere").unfinished_files([os.getpid()])
 
     assert (found[save.name], memory.name in found) == (True, False)
 
@@ -143,13 +143,13 @@ def test_a_long_save_keeps_the_job_paused_and_a_log_of_any_name_is_given_up(tmp_
 def test_how_long_a_growing_file_is_waited_for(
     name, mode, content, seconds, is_awaited, tmp_path, monkeypatch
 ):
-    watched, began_s = writes.Writes("/nowhere"), writes.time.monotonic()
+    watched, began_s = writes.WriteTracker("/nowhere"), writes.time.monotonic()
     with open(tmp_path / name, mode, buffering=0) as file:
-        watched.look([os.getpid()])
+        watched.unfinished_files([os.getpid()])
         file.write(content)
         monkeypatch.setattr(writes.time, "monotonic", lambda: began_s + seconds + 0.5)
 
-        assert watched.look([os.getpid()])[str(tmp_path / name)] == is_awaited
+        assert watched.unfinished_files([os.getpid()])[str(tmp_path / name)] == is_awaited
 
 
 @pytest.mark.long

@@ -14,6 +14,8 @@ ORIGINAL = "original"
 
 
 class LiveFiles(Struct, frozen=True, kw_only=True):
+    """The files that a Delta Lake table's current version holds."""
+
     count: int
     total_bytes: int
     # None where the log has no statistics, or deletion vectors may hide rows.
@@ -27,7 +29,7 @@ class LiveFiles(Struct, frozen=True, kw_only=True):
 
 
 class Partitions(Struct, frozen=True, kw_only=True):
-    """Shares are of rows, or of bytes where the log does not count rows."""
+    """A table's partitions. Shares are of rows, or of bytes where the log does not count rows."""
 
     columns: list[str]
     count: int
@@ -39,7 +41,7 @@ class Partitions(Struct, frozen=True, kw_only=True):
 
 
 class Scan(Struct, frozen=True, kw_only=True):
-    """One reader decoding every column of some files, with the cache as it was found."""
+    """The speed of one reader decoding every column of some files, with the cache as found."""
 
     files: int
     seconds: float
@@ -49,7 +51,7 @@ class Scan(Struct, frozen=True, kw_only=True):
 
 
 class Growth(Struct, frozen=True, kw_only=True):
-    """Added less removed, over the newest commits that changed data."""
+    """How fast a table grows: added less removed, over the newest commits that changed data."""
 
     commits: int
     span_s: float
@@ -89,7 +91,7 @@ class DeltaTable(Struct, frozen=True, kw_only=True):
 
 
 class Pace(Struct, frozen=True, kw_only=True):
-    """The median round, and the two extremes."""
+    """A decoder's speed in its median round, and in the two extremes."""
 
     images_per_s: float
     slowest_images_per_s: float
@@ -154,7 +156,7 @@ class Compression(Struct, frozen=True, kw_only=True):
 
 
 class Images(Struct, frozen=True, kw_only=True):
-    """The size and codec are those of the median image, by its shorter side."""
+    """A data set's images. The size and codec are the median image's, by its shorter side."""
 
     sampled: int
     codec: str
@@ -164,7 +166,7 @@ class Images(Struct, frozen=True, kw_only=True):
 
 
 class Videos(Struct, frozen=True, kw_only=True):
-    """The median video, by keyframe spacing."""
+    """A data set's videos, described by the one with the median keyframe spacing."""
 
     sampled: int
     codec: str
@@ -176,7 +178,7 @@ class Videos(Struct, frozen=True, kw_only=True):
 
 
 class Audio(Struct, frozen=True, kw_only=True):
-    """The median clip, by length."""
+    """A data set's audio, described by the clip of median length."""
 
     sampled: int
     codec: str
@@ -221,7 +223,7 @@ class Layout(Struct, frozen=True, kw_only=True):
 
 
 class Lap(Struct, frozen=True, kw_only=True):
-    """Passes over the sample in one order and one state of the cache."""
+    """A format's speed over the sample, in one order and one state of the cache."""
 
     order: Order
     cache: Cache

@@ -58,7 +58,7 @@ class GpuEvidence(Struct, frozen=True, kw_only=True):
 
 
 class TreeSample(Struct, frozen=True, kw_only=True):
-    """Counters are totals since the watch began, and keep what ended processes had used."""
+    """The job's processes at one moment. Counters are totals, and include ended processes."""
 
     unix_s: float
     processes: int

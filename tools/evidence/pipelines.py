@@ -48,14 +48,14 @@ class DaliSource(Struct, frozen=True, kw_only=True):
 
 
 class TaskTime(Struct, frozen=True, kw_only=True):
-    """Summed over some threads or processes: on a CPU, and queued for one."""
+    """Seconds that some threads or processes spent on a CPU, and queued for one."""
 
     cpu_s: float = 0
     queued_s: float = 0
 
 
 class DaliUse(Struct, frozen=True, kw_only=True):
-    """Over `batches` batches, which is 0 where the kernel does not tell."""
+    """What DALI's threads used over `batches` batches: 0 where the kernel does not tell."""
 
     batches: int = 0
     # The threads that num_threads counts.
@@ -103,7 +103,7 @@ class DaliPipeline(Struct, frozen=True, kw_only=True):
 
     @property
     def runs_python(self) -> bool:
-        """On a thread of DALI's, which takes the GIL from training."""
+        """Whether an operator runs Python on a thread of DALI's, taking the GIL from training."""
         return any("pythonfunction" in op.name.lower().replace("_", "") for op in self.operators)
 
     def settings(self) -> dict[str, int | bool | str | None]:
@@ -153,7 +153,7 @@ class TfStage(Struct, frozen=True, kw_only=True):
 
 
 class TfUse(Struct, frozen=True, kw_only=True):
-    """Sums over the whole run."""
+    """What a tf.data pipeline's waits and stages cost, summed over the whole run."""
 
     # Waits, and the process's CPU time in them. Inside a graph that includes `mixed_s` of training.
     wait_s: float = 0
@@ -187,7 +187,7 @@ class TfPipeline(Struct, frozen=True, kw_only=True):
         return next((stage.service for stage in self.stages if stage.service), None)
 
     def consumers(self, position: int) -> list[int]:
-        """The positions that a stage's elements pass through, nearest first."""
+        """Return the positions that a stage's elements pass through, nearest first."""
         found = []
         while position > 0:
             position -= max(self.stages[position].feeds, 1)

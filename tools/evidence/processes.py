@@ -12,7 +12,7 @@ UNNAMED_DATASET = "the data set"
 
 
 class CpuUse(Struct, frozen=True, kw_only=True):
-    """One thread over some wall time: on a CPU, queued for one, or else blocked."""
+    """How one thread spent some wall time: on a CPU, queued for one, or else blocked."""
 
     wall_s: float = 0
     thread_s: float = 0
@@ -31,7 +31,7 @@ class CpuLimits(Struct, frozen=True, kw_only=True):
 
 
 class Fetches(Struct, frozen=True, kw_only=True):
-    """Making batches. The first is kept apart, as it pays for whatever is opened lazily."""
+    """The cost of making batches. The first is kept apart, as it pays for lazy opening."""
 
     batches: int = 0
     seconds: float = 0
@@ -148,13 +148,13 @@ class Ledger(Struct, frozen=True, kw_only=True):
 
     @property
     def total_s(self) -> float:
-        """What all its steps take, on the GPU's clock where there is one."""
+        """Seconds that all the steps take, on the GPU's clock where there is one."""
         if not self.device_steps:
             return sum(self.seconds.values())
         return sum(self.device_seconds.values()) * (self.steps or 0) / self.device_steps
 
     def lost_s(self, phase: str) -> float:
-        """Returns the time in "wait" or "restart" that no work on the GPU hid."""
+        """Return the seconds in "wait" or "restart" that no work on the GPU hid."""
         clock = self.device_seconds if self.device_steps else self.seconds
         copying_s = sum(copy.seconds for copy in self.copies if copy.phase == phase)
         copying_s *= (self.steps or 0) / (self.detailed_steps or 1)
@@ -183,7 +183,7 @@ class ProcessRecord(Struct, frozen=True, kw_only=True, tag_field="role"):
         return tuple([self.frames[number] for number in numbers])
 
     def own_stack(self, numbers: FrameNumbers | None = None) -> Stack:
-        """Without the outer frames that a forked worker has from its parent."""
+        """Return a stack without the outer frames that a forked worker has from its parent."""
         stack = self.resolve(self.stack if numbers is None else numbers)
         return stack[next((n for n, f in enumerate(stack) if f.function == "_worker_loop"), 0) :]
 
@@ -197,7 +197,7 @@ class WorkerRecord(ProcessRecord, frozen=True, kw_only=True, tag="worker"):
 
     @property
     def title(self) -> str:
-        """A worker that froze at once never got to record its number."""
+        """The worker's name in a sentence. One that froze at once never recorded its number."""
         return "a worker" if self.worker_id is None else f"worker {self.worker_id}"
 
 

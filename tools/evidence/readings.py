@@ -13,7 +13,7 @@ class CodeLine(Struct, frozen=True, kw_only=True):
 
 
 class GpuLog(Struct, frozen=True, kw_only=True):
-    """The readings themselves are in GpuEvidence."""
+    """A summary of a GPU log, whose readings are in GpuEvidence."""
 
     source: str
     gpus: int
@@ -24,7 +24,7 @@ class GpuLog(Struct, frozen=True, kw_only=True):
 
 
 class Disk(Struct, frozen=True, kw_only=True):
-    """Means over a log's intervals. Its first report counts only where it is the only one."""
+    """One disk's means over a log's intervals. The first report counts only if it is alone."""
 
     name: str
     reports: int
@@ -144,7 +144,7 @@ class ThreadDump(Struct, frozen=True, kw_only=True):
 
 
 class ScriptLoader(Struct, frozen=True, kw_only=True):
-    """A setting is None where only running the script would tell."""
+    """A DataLoader in a script's source. A setting is None where only running it would tell."""
 
     built_at: CodeLine
     for_evaluation: bool

@@ -36,7 +36,7 @@ class Sample(Struct, frozen=True, array_like=True, gc=False):
 
 
 def users_frame(stack: Stack) -> Frame | None:
-    """The innermost one. A comprehension takes the name of the function around it."""
+    """Return the user's innermost frame. A comprehension is named for the function around it."""
     frames = [frame for frame in stack if frame.is_users]
     if not frames or frames[-1].function not in _ANONYMOUS:
         return frames[-1] if frames else None
@@ -46,7 +46,7 @@ def users_frame(stack: Stack) -> Frame | None:
 
 
 def runs_before(stack: Stack, other: Stack) -> bool:
-    """Whether `stack` comes first in the source of the function where the two part."""
+    """Return whether `stack` comes first in the source of the function where the two part."""
     for mine, theirs in zip(stack, other, strict=False):
         if (mine.file, mine.function) != (theirs.file, theirs.function):
             return True  # called from one line, as in model(prepare(batch))
@@ -56,6 +56,6 @@ def runs_before(stack: Stack, other: Stack) -> bool:
 
 
 def inside_fetch(stack: Stack) -> Stack:
-    """From the fetcher's frame inwards. A forked worker's outer frames are its parent's."""
+    """Return the frames from the fetcher inwards. A forked worker's outer ones are its parent's."""
     depth = next((n for n, frame in enumerate(stack) if frame.file.endswith(FETCH_FILE)), None)
     return () if depth is None else stack[depth:]

@@ -24,7 +24,7 @@ class Mount(Struct, frozen=True, kw_only=True):
 
 
 class Contents(Struct, frozen=True, kw_only=True):
-    """Sizes are those of a random sample of the files that were listed."""
+    """The files at a path. Sizes are those of a random sample of the ones listed."""
 
     files: int
     # False where the listing was cut short, so that `files` and `total_bytes` are lower bounds.
@@ -40,7 +40,7 @@ class Contents(Struct, frozen=True, kw_only=True):
 
 
 class MetadataCost(Struct, frozen=True, kw_only=True):
-    """One call at a time. Times are medians."""
+    """What listing and opening cost, one call at a time. Times are medians."""
 
     listed_per_s: float | None
     stat_ms: float | None = None
@@ -74,7 +74,7 @@ class Survey(Struct, frozen=True, kw_only=True):
 
 
 class ReadTest(Struct, frozen=True, kw_only=True):
-    """What one rank is to do."""
+    """One read test, as each rank is to run it."""
 
     pattern: Pattern
     block_bytes: int | None
@@ -117,7 +117,7 @@ class Measurement(Struct, frozen=True, kw_only=True):
 
 
 class Spending(Struct, frozen=True, kw_only=True):
-    """Of an object store, over all ranks, with the listing and retries."""
+    """The requests made to an object store, over all ranks, with the listing and retries."""
 
     requests: int
     requested_bytes: int

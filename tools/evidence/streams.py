@@ -4,6 +4,8 @@ from msgspec import Struct
 
 
 class Offsets(Struct, frozen=True, kw_only=True):
+    """A topic's offsets at one moment. Its lists, like the topic's, are indexed by partition."""
+
     # Since the watch began.
     at_s: float
     ends: list[int]
@@ -12,7 +14,7 @@ class Offsets(Struct, frozen=True, kw_only=True):
 
 
 class Reading(Struct, frozen=True, kw_only=True):
-    """One consumer that does nothing but count."""
+    """What one Kafka consumer read while doing nothing but count."""
 
     records: int
     # Of the values, uncompressed.
@@ -58,7 +60,7 @@ class ServiceWorker(Struct, frozen=True, kw_only=True):
 
 
 class Tally(Struct, frozen=True, kw_only=True):
-    """Since the reader asked for its first element."""
+    """What a tf.data service has delivered since its reader asked for the first element."""
 
     seconds: float
     elements: int

@@ -49,7 +49,7 @@ class IdleGap(Struct, frozen=True, kw_only=True):
 
 
 class DeviceUse(Struct, frozen=True, kw_only=True):
-    """Kernels are counted over the whole file, and busy time over the window."""
+    """One GPU's work. Kernels are counted over the whole file, and busy time over the window."""
 
     index: int
     name: str | None
@@ -60,7 +60,7 @@ class DeviceUse(Struct, frozen=True, kw_only=True):
 
 
 class DeviceTime(Struct, frozen=True, kw_only=True):
-    """With several devices, the time in which any of them was so engaged."""
+    """How the GPUs spent the window. With several, a time counts if any was so engaged."""
 
     busy_s: float
     communication_s: float
@@ -93,7 +93,7 @@ class TracedStage(Struct, frozen=True, kw_only=True):
 
 
 class Timeline(Struct, frozen=True, kw_only=True):
-    """Its TrainerRecord has the same `trace_id`."""
+    """What one process's trace shows. Its TrainerRecord has the same `trace_id`."""
 
     trace_id: str
     source: str

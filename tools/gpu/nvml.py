@@ -31,7 +31,7 @@ CAUSES = {
 
 
 class Unavailable(Exception):
-    """Its text is the cause, as a clause."""
+    """A reading that NVML cannot give. Its text is the cause, as a clause."""
 
 
 @contextmanager
@@ -129,12 +129,12 @@ class Device:
         return tuple(reason for reason, bits in THROTTLE_BITS.items() if mask & bits)
 
     def pcie_bytes_per_s(self) -> tuple[float, float]:
-        """Into the GPU, and out of it. The driver counts for 20 ms in each direction."""
+        """Return the traffic into the GPU and out of it. The driver counts for 20 ms each way."""
         rx_kib, tx_kib = (self._get("PcieThroughput", way) for way in (PCIE_RX, PCIE_TX))
         return rx_kib * 1024.0, tx_kib * 1024.0
 
     def process_memory_bytes(self) -> dict[int, int | None]:
-        """By the PID of each compute process."""
+        """Return the memory that each compute process holds, by PID."""
         calls = ("ComputeRunningProcesses_v3", "ComputeRunningProcesses_v2")
         # Under MIG, asking the whole card takes privileges that asking an instance does not.
         return {
@@ -144,7 +144,7 @@ class Device:
         }
 
     def sm_activity_share(self) -> float | None:
-        """Since the last call, which must be over 100 ms ago. None on the first."""
+        """Return SM activity since the last call, over 100 ms ago. None on the first call."""
         nvml = self._nvml
         if self.mig:
             raise Unavailable(MIG)

@@ -28,6 +28,8 @@ NO_MATCH = "No GPU figures are given, because no GPU could be matched to the job
 
 
 class GpuRecorder:
+    """Builds one GPU's record, in which each field may fail by itself."""
+
     def __init__(self, device: Device) -> None:
         self.samples: list[GpuSample] = []
         self._device = device
@@ -85,7 +87,7 @@ class GpuRecorder:
         return value
 
     def _reading_gaps(self) -> list[str]:
-        """One for each cause, however many fields it cost."""
+        """Return one gap for each cause of missing readings, however many fields it cost."""
         causes = dict(self._causes)
         for field in (SM_ACTIVITY, PCIE):  # The first round does not always give these.
             if field not in self._measured:
@@ -113,7 +115,7 @@ class GpuRecorder:
 
 
 class GpuSampler:
-    """A context manager that neither raises nor prints: whatever goes wrong becomes a gap.
+    """Samples every GPU on a thread. It neither raises nor prints: a failure becomes a gap.
 
     Each time a GPU has `max_samples`, half are dropped and the interval doubles.
     """
@@ -143,11 +145,11 @@ class GpuSampler:
             self._thread.join(LEAVE_TIMEOUT_S)
 
     def wait_until_settled(self, timeout_s: float) -> bool:
-        """Whether the first samples, or the reason for having none, came in time."""
+        """Return whether the first samples, or the reason for having none, came in time."""
         return self._settled.wait(timeout_s)
 
     def evidence(self) -> GpuEvidence:
-        """Everything so far. It may be called from any thread, during the sampling or after."""
+        """Return all that was sampled so far. Any thread may call it, at any time."""
         if not self._settled.is_set():
             return GpuEvidence(
                 gaps=["GPUs were not measured, because the driver had not answered in time."]
@@ -210,7 +212,7 @@ class GpuSampler:
 def update_processes(
     known: Sequence[GpuProcess], memory_bytes: Mapping[int, int | None]
 ) -> list[GpuProcess]:
-    """Those running now, then those that have ended: a job is over by the time of its report."""
+    """Return the running processes, then the ended ones: a job is over by its report."""
     by_pid = {process.pid: process for process in known}
     running = []
     for pid, held_bytes in memory_bytes.items():
@@ -231,7 +233,7 @@ def identify(pid: int) -> GpuProcess:
 
 
 def _could_use_a_gpu(pid: int) -> bool:
-    """In a container NVML may give the host's PID, which here can belong to anything."""
+    """Return whether a PID has CUDA loaded here. In a container, NVML may give the host's."""
     try:
         return b"/libcuda.so" in Path(f"/proc/{pid}/maps").read_bytes()
     except PermissionError:  # Another user's: only on the host is the number itself enough.
@@ -239,12 +241,12 @@ def _could_use_a_gpu(pid: int) -> bool:
 
 
 def _printable(name: str) -> str:
-    """A process picks its own name, which need not even be text that JSON can hold."""
+    """Return a process's name as printable text, since a process picks its own."""
     return "".join(character if character.isprintable() else "?" for character in name)
 
 
 def halve(samples: Sequence[GpuSample]) -> list[GpuSample]:
-    """Keep the later sample of each pair, with its own timestamp."""
+    """Return the later sample of each pair, so that a long run takes no more room."""
     unpaired = len(samples) % 2
     pairs = zip(samples[unpaired::2], samples[unpaired + 1 :: 2], strict=True)
     return [*samples[:unpaired], *(_merge_pair(dropped, kept) for dropped, kept in pairs)]
@@ -270,7 +272,7 @@ def _larger(*values: int | None) -> int | None:
 def job_devices(
     evidence: GpuEvidence, uuids: Collection[str], pids: Collection[int]
 ) -> GpuEvidence:
-    """Match by UUID, or failing that by PID. Never by index: CUDA numbers devices its own way."""
+    """Return the job's GPUs, by UUID or else by PID. Never by index: CUDA has its own order."""
     if not evidence.devices:
         return evidence if evidence.gaps else GpuEvidence(gaps=[NO_MATCH])
     wanted = {_bare_uuid(uuid) for uuid in uuids}
@@ -291,11 +293,12 @@ def _uuids(device: GpuRecord) -> set[str]:
 
 
 def _bare_uuid(uuid: str) -> str:
-    """NVML prefixes a UUID with its kind, and torch does not."""
+    """Return a UUID without the prefix that NVML gives it and torch does not."""
     return uuid.lower().removeprefix("mig-").removeprefix("gpu-")
 
 
 def device_gaps(devices: Iterable[GpuRecord]) -> list[str]:
+    """Return the devices' gaps, each said once for all the GPUs that have it."""
     indices: dict[str, list[str]] = {}
     for device in devices:
         for gap in device.gaps:

@@ -140,6 +140,8 @@ class _Speedscope(msgspec.Struct):
 
 
 class PySpy:
+    """A py-spy process that samples a job's Python stacks without pausing it."""
+
     def __init__(self, pid: int, seconds: float, path: Path, with_idle: bool) -> None:
         beside_stoker = shutil.which("py-spy", path=sysconfig.get_path("scripts"))
         program = beside_stoker or shutil.which("py-spy")
@@ -163,7 +165,7 @@ class PySpy:
         return self._process.poll() is None
 
     def stop(self) -> None:
-        """py-spy writes what it has when interrupted, once it has said that it has begun."""
+        """Interrupt py-spy, which writes what it has once it has said that it has begun."""
         deadline_s = time.monotonic() + _PATIENCE_S
         while self.is_running() and not self._log.stat().st_size and time.monotonic() < deadline_s:
             time.sleep(0.05)

@@ -52,7 +52,7 @@ class Command:
 
     @classmethod
     def parse(cls, text: str, cwd: str) -> "Command":
-        """Splits as a shell does. Leading NAME=value words set variables, with or without env."""
+        """Split a command as a shell does. Leading NAME=value words, or env's, set variables."""
         try:
             words = shlex.split(text)
         except ValueError as error:
@@ -93,7 +93,7 @@ class Command:
 
 
 def export_probe(folder: Path) -> dict[str, str]:
-    """Returns the variables that turn it on."""
+    """Copy the probe to a folder, and return the variables that turn it on."""
     try:
         if folder.exists() and any(folder.iterdir()):
             raise StokerError(f"{folder} is not empty. Name a new or empty folder.")

@@ -46,9 +46,11 @@ class Heartbeat(msgspec.Struct, frozen=True):
 
 
 class HeartbeatMonitor:
+    """Follows the trainers' heartbeats, and keeps the stacks of a job that fell silent."""
+
     def __init__(self, folder: Path) -> None:
         self.silence: Silence | None = None
-        self._folder = folder
+        self.folder = folder
         self._latest: dict[str, Heartbeat] = {}
         self._progressed_s: dict[str, float] = {}
         self._silent: list[str] = []
@@ -63,8 +65,8 @@ class HeartbeatMonitor:
         return self.silence is not None and not self.silence.ended
 
     def read(self) -> list[Heartbeat]:
-        """Returns those of the trainers that still run."""
-        for path in self._folder.glob("*.pulse"):
+        """Return the latest heartbeat of each trainer that still runs."""
+        for path in self.folder.glob("*.pulse"):
             try:
                 name, heartbeat = path.stem, msgspec.json.decode(path.read_bytes(), type=Heartbeat)
             except (OSError, msgspec.DecodeError):  # caught in the middle of a write
@@ -80,15 +82,12 @@ class HeartbeatMonitor:
         self.silence = self.silence and replace(self.silence, ended=True)
 
     def check_for_silence(
-        self,
-        hang_after_s: float,
-        list_processes: Callable[[], Sequence[tree.Process]],
-        report_if_hung: Callable[[Silence], bool],
+        self, hang_after_s: float, job: tree.ProcessTree, report_if_hung: Callable[[Silence], bool]
     ) -> None:
         now_s = time.monotonic()
         if now_s < self._next_check_s or self.is_hung:
             return
-        if (self._folder / FAULT_NOTE).exists():  # it is the probe that fell silent
+        if (self.folder / FAULT_NOTE).exists():  # it is the probe that fell silent
             return
         self._silent = [
             name
@@ -98,7 +97,7 @@ class HeartbeatMonitor:
         if not self._silent:
             return
         self._checked_s = now_s
-        silence = collect_silence(self._folder, list_processes(), hang_after_s)
+        silence = collect_silence(self.folder, job.members_and_strays(self.folder), hang_after_s)
         self.read()
         if self._has_been_silent_since_check() and report_if_hung(silence):
             self.silence = silence
@@ -115,12 +114,13 @@ def _is_running(heartbeat: Heartbeat) -> bool:
 
 
 def tell_probes(folder: Path, word: str) -> None:
-    """Any word makes each probe write a fresh record."""
+    """Add a word to the control file. Any word makes each probe write a fresh record."""
     with suppress(OSError), (folder / CONTROL_FILE).open("a") as control:
         control.write(word + "\n")
 
 
 def collect_silence(folder: Path, members: Sequence[psutil.Process], seconds: float) -> Silence:
+    """Return where each process stands, after `seconds` without a batch."""
     here = os.uname().nodename
     processes = {process.pid: process for process in members}
     cpu_before_s = {pid: _cpu_s(process) for pid, process in processes.items()}
@@ -151,7 +151,7 @@ def collect_silence(folder: Path, members: Sequence[psutil.Process], seconds: fl
 
 
 def _cpu_s(process: psutil.Process) -> float:
-    """Of its main thread: the probe's sampler uses some CPU while it waits for the GIL."""
+    """Return the main thread's CPU seconds. The probe's sampler uses some even in a hang."""
     try:
         main = [thread for thread in process.threads() if thread.id == process.pid]
         return sum(main[0][1:] if main else process.cpu_times()[:2])
@@ -160,7 +160,7 @@ def _cpu_s(process: psutil.Process) -> float:
 
 
 def _dump_stack(process: psutil.Process, path: Path, thread: int) -> list[Frame]:
-    """Asks through faulthandler, which works while native code holds the GIL."""
+    """Return a thread's stack through faulthandler, which works while the GIL is held."""
     with suppress(OSError, psutil.Error):
         earlier_bytes = path.stat().st_size
         process.send_signal(STACK_SIGNAL)

@@ -124,7 +124,7 @@ def busy_seconds(times: object) -> float:
 
 
 def available_memory_bytes(pid: int) -> int:
-    """What is left of the machine's memory, or of the container's limit if that is less."""
+    """Return what is left of the machine's memory, or of the container's limit if less."""
     left = [psutil.virtual_memory().available]
     with suppress(OSError):
         for folder in cgroup_folders("memory", Path(f"/proc/{pid}/cgroup").read_text()):

@@ -21,7 +21,7 @@ _RECORDS = msgspec.json.Decoder(TrainerRecord | WorkerRecord)
 
 @contextmanager
 def recording_folder(wanted: Path, gaps: list[str]) -> Iterator[Path]:
-    """Makes a folder with room in reserve. If `wanted` has none, adds a gap that says so."""
+    """Make a folder with room in reserve. If `wanted` has none, add a gap that says so."""
     for place in (wanted, Path("/tmp"), Path("/dev/shm")):
         scratch = None
         try:
@@ -40,7 +40,7 @@ def recording_folder(wanted: Path, gaps: list[str]) -> Iterator[Path]:
 
 
 def free_reserve_if_full(folder: Path) -> str | None:
-    """Returns a gap that names the disk, if it has filled up."""
+    """If the disk has filled up, free the reserve and return a gap that names the disk."""
     try:
         (folder / "room").write_bytes(bytes(64_000))
     except OSError as error:
@@ -91,7 +91,7 @@ def _is_consistent(record: TrainerRecord | WorkerRecord) -> bool:
 
 
 def gather(records: Iterable[ProcessRecord], folders: Iterable[Path] = ()) -> Recording:
-    """Merges records, and the notes in `folders`. Of a process's copies, the latest counts."""
+    """Merge records, and the notes in `folders`. Of a process's copies, the latest counts."""
     latest = {
         (record.host, record.pid_space, record.pid, getattr(record, "rank", None)): record
         for record in sorted(records, key=lambda record: record.written_unix_s)
@@ -114,7 +114,7 @@ def gather(records: Iterable[ProcessRecord], folders: Iterable[Path] = ()) -> Re
 
 
 def _with_workers_imports(trainer: TrainerRecord, workers: list[WorkerRecord]) -> TrainerRecord:
-    """A data set may import its client only once it runs in a worker."""
+    """Credit a trainer with its workers' Kafka client, which only they may have imported."""
     pids = {pid for ledger in trainer.ledgers for pid in ledger.worker_pids}
     if any(w.imports_kafka and w.host == trainer.host and w.pid in pids for w in workers):
         return replace(trainer, imports_kafka=True)
@@ -122,7 +122,7 @@ def _with_workers_imports(trainer: TrainerRecord, workers: list[WorkerRecord]) -
 
 
 def read_records(folder: Path) -> dict[Path, TrainerRecord | WorkerRecord]:
-    """The records of a job that is being watched. An odd file must not end the watch."""
+    """Return the records in a folder, passing over odd files, which must not end a watch."""
     records = {}
     for path in folder.glob("*.json"):
         try:
@@ -132,9 +132,15 @@ def read_records(folder: Path) -> dict[Path, TrainerRecord | WorkerRecord]:
     return records
 
 
-def with_service_workers(recording: Recording) -> Recording:
-    """Only a dispatcher that the job got batches from is asked, and each only once."""
-    addresses = {address for trainer in recording.trainers for address in _unsharded(trainer)}
+def final_recording(folder: Path) -> Recording:
+    """Return an ended job's recording, with the workers of its unsharded tf.data services.
+
+    Only a dispatcher that the job got batches from is asked, and each only once.
+    """
+    recording = gather(read_records(folder).values(), [folder])
+    addresses = {
+        address for trainer in recording.trainers for address in _unsharded_services(trainer)
+    }
     counts = {address: count for address in addresses if (count := _live_workers(address))}
     trainers = [
         replace(trainer, service_workers={**trainer.service_workers, **counts})
@@ -143,7 +149,7 @@ def with_service_workers(recording: Recording) -> Recording:
     return replace(recording, trainers=trainers)
 
 
-def _unsharded(trainer: TrainerRecord) -> list[str]:
+def _unsharded_services(trainer: TrainerRecord) -> list[str]:
     pipelines = [each.loader.tf_data for each in trainer.ledgers if each.loader and each.batches]
     return [
         each.service.address
@@ -155,7 +161,7 @@ def _unsharded(trainer: TrainerRecord) -> list[str]:
 
 
 def _live_workers(address: str) -> int | None:
-    """None where the service has ended with the job, or gRPC is not installed."""
+    """Return how many of a service's workers answer. None if it has ended, or without gRPC."""
     with suppress(ImportError, StokerError):
         from stoker.tools.streams.service_survey import survey
 

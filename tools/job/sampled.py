@@ -139,7 +139,7 @@ def as_recording(
 
 
 def _trainer_likelihood(thread: _Thread) -> tuple[bool, bool]:
-    """On a GPU autograd has threads of its own, which call backward again for checkpointing."""
+    """Rank a thread as the training thread. On a GPU, autograd's threads call backward too."""
     is_autograds = all("/torch/" in stack[0].file for stack in thread.counts if stack)
     return not is_autograds, any(map(_is_backward, thread.counts))
 
@@ -244,7 +244,7 @@ def _has(stack: Stack, file: str, function: str = "") -> bool:
 
 
 def outside_frame(file: str, line: int, name: str, cwd: str) -> Frame:
-    """`name` may be qualified, as py-spy gives it for newer Pythons."""
+    """Return a frame of another process. `name` may be qualified, as py-spy gives it."""
     path = file if file.startswith("<") else os.path.normpath(os.path.join(cwd, file))
     users = is_users(path) and not _ANY_STANDARD_LIBRARY.search(path)
     source = redact(linecache.getline(path, line).strip()[:2000])[:200]

@@ -4,15 +4,15 @@ import signal
 import subprocess
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 from stoker.tools.evidence.job import Silence
 from stoker.tools.job import tree
 from stoker.tools.job.heartbeats import HeartbeatMonitor, collect_silence, tell_probes
 from stoker.tools.probe.output import STOP_WORD
-from stoker.tools.probe.writes import LONGEST_WAIT_S, Writes
+from stoker.tools.probe.writes import LONGEST_WAIT_S, WriteTracker
 
 # How long a job may take to reach the end of its step, and to end after SIGTERM.
 _PARKING_S = _GRACE_S = 3
@@ -25,49 +25,48 @@ _RELAYED = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class JobStopper:
-    """`is_saving` reads from stacks whether a save is under way that has no file open."""
+    """Stops a job between its steps. `is_saving` tells from stacks of a save with no open file."""
 
     def __init__(
         self,
-        folder: Path,
+        job: tree.ProcessTree,
         heartbeats: HeartbeatMonitor,
-        list_processes: Callable[[], Sequence[tree.Process]],
         is_saving: Callable[[Silence], bool],
         on_waiting: Callable[[str], None] = lambda _: None,
     ) -> None:
-        self._folder = folder
+        self._folder = heartbeats.folder
         self._heartbeats = heartbeats
-        self._list_processes = list_processes
+        self._processes = partial(job.members_and_strays, self._folder)
         self._is_saving = is_saving
         self._on_waiting = on_waiting
-        self._writes = Writes(str(folder))
+        self._writes = WriteTracker(str(self._folder))
         self._began_s = time.monotonic()
         self._patience_s = LONGEST_WAIT_S
         self._busy_until_s = 0.0
         self._unfinished: dict[str, bool] = {}
 
     def end_job(self) -> list[str]:
-        """Ends every process, and returns the files that may have been cut short."""
+        """End every process, and return the files that may have been cut short."""
         self._park()
         cut = set(self._unfinished)
         parked = {heartbeat.pid for heartbeat in self._heartbeats.read() if heartbeat.parked}
         # Paused trainers are killed outright: their exit handlers would save a half-trained model.
-        tree.kill([each for each in self._list_processes() if each.pid in parked], wait_s=0)
-        tree.call_each(self._list_processes(), tree.Process.terminate)
+        tree.kill([each for each in self._processes() if each.pid in parked], wait_s=0)
+        tree.call_each(self._processes(), tree.Process.terminate)
         deadline_s = time.monotonic() + _GRACE_S
-        while (self._is_writing() or time.monotonic() < deadline_s) and self._list_processes():
+        while (self._is_writing() or time.monotonic() < deadline_s) and self._processes():
             time.sleep(_POLL_S)
-        tree.kill(self._list_processes())
+        tree.kill(self._processes())
         return sorted(cut.union(self._unfinished))
 
     def end_trial(self) -> None:
-        """Kills every process after its last record. What a trial writes is thrown away."""
+        """Kill every process after its last record. What a trial writes is thrown away."""
         self._patience_s = 0
         self._park()
-        tree.kill_together(self._list_processes())
+        tree.kill_together(self._processes())
 
     def _park(self) -> None:
-        """Has the trainers pause between two steps, and waits until nothing is being written."""
+        """Have the trainers pause between two steps, and wait until nothing is being written."""
         tell_probes(self._folder, STOP_WORD)
         deadline_s = time.monotonic() + (0 if self._heartbeats.is_hung else _PARKING_S)
         while self._is_writing() or not all(
@@ -75,9 +74,7 @@ class JobStopper:
         ):
             if time.monotonic() > deadline_s:
                 tell_probes(self._folder, STOP_WORD)  # unless reminded, a paused trainer goes on
-                is_saving = self._is_saving(
-                    collect_silence(self._folder, self._list_processes(), 0)
-                )
+                is_saving = self._is_saving(collect_silence(self._folder, self._processes(), 0))
                 if not (self._is_writing() or (is_saving and self._may_wait())):
                     return
                 deadline_s = time.monotonic() + _PARKING_S
@@ -88,8 +85,8 @@ class JobStopper:
         elsewhere = {
             heartbeat.writing: True for heartbeat in self._heartbeats.read() if heartbeat.writing
         }
-        self._unfinished = elsewhere | self._writes.look(
-            each.pid for each in self._list_processes()
+        self._unfinished = elsewhere | self._writes.unfinished_files(
+            each.pid for each in self._processes()
         )
         awaited = [path for path, is_awaited in self._unfinished.items() if is_awaited]
         if awaited and self._may_wait():
@@ -103,7 +100,7 @@ class JobStopper:
 
 
 class SignalRelay:
-    """The job stays in Stoker's process group, so that the terminal treats it as usual.
+    """Passes signals on exactly once to a job, which stays in Stoker's process group.
 
     Ctrl+C, or a scheduler, signals every process; `kill PID` signals Stoker alone. An idle witness
     process tells the two apart: if the signal ended it, the job has had that signal too.

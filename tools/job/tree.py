@@ -24,7 +24,7 @@ class ProcessTree:
             self._roots.append(Process(root_pid))
 
     def members(self) -> list[Process]:
-        """Those alive now, parents first. One that was seen before counts even if orphaned."""
+        """Return the living processes, parents first. One seen before counts even if orphaned."""
         found = [*self._roots, *self._known]
         for root in self._roots:
             with suppress(psutil.Error):
@@ -35,7 +35,7 @@ class ProcessTree:
         return list(self._known)
 
     def members_and_strays(self, recording_folder: Path) -> list[Process]:
-        """Also takes in those that are not under the command, such as orphans or srun's tasks.
+        """Return the members, with those not under the command, such as orphans or srun's tasks.
 
         They still carry the probe's variable. Finding them reads every process's environment.
         """
@@ -73,8 +73,10 @@ def exists(pid: int) -> bool:
 
 
 def cpu_s(processes: Collection[Process]) -> float:
-    """The kernel adds an ended child's time to the parent that waits for it. If that happens after
-    the parent was read, the time is in neither, and would pass for other programs'."""
+    """Return the CPU seconds of the processes, and of the children that they have waited for.
+
+    If one ends meanwhile, all are read again: its time may have gone to a parent already read.
+    """
     seconds = call_each(processes, lambda process: sum(process.cpu_times()[:4]))
     return sum(seconds.values()) if len(seconds) == len(processes) else cpu_s(list(seconds))
 
@@ -87,7 +89,7 @@ def wait_for_end(processes: Collection[Process], timeout_s: float) -> None:
 
 
 def kill_together(processes: Collection[Process]) -> None:
-    """All are stopped first, so that none sees another die and runs a handler."""
+    """Suspend all the processes, then kill them, so that none sees another die and reacts."""
     call_each(processes, Process.suspend)
     kill(processes, wait_s=5)
 

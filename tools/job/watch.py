@@ -16,12 +16,7 @@ from stoker.tools.job import tree
 from stoker.tools.job.command import Command, LaunchError
 from stoker.tools.job.heartbeats import Heartbeat, HeartbeatMonitor
 from stoker.tools.job.host import HostSampler
-from stoker.tools.job.recording import (
-    free_reserve_if_full,
-    gather,
-    read_records,
-    with_service_workers,
-)
+from stoker.tools.job.recording import final_recording, free_reserve_if_full
 from stoker.tools.job.stopping import JobStopper, SignalRelay
 from stoker.tools.probe.output import CONTROL_FILE
 from stoker.tools.probe.stacks import as_text
@@ -47,7 +42,7 @@ class Limits:
     kills_outright: bool = False
 
     def may_end_job(self, shares_terminal: bool) -> bool:
-        """Without a limit, the job on the user's terminal is their real one, and is left alone."""
+        """Return whether Stoker may end the job. One on a terminal with no limit is left alone."""
         return bool(self.seconds or self.steps or not shares_terminal)
 
 
@@ -68,7 +63,7 @@ class Observer:
 def watch(
     command: Command, limits: Limits, observer: Observer, folder: Path, shares_terminal: bool
 ) -> JobEvidence:
-    """The probe writes to `folder`, best on a file system that the job's other nodes can reach."""
+    """Run and measure a command. `folder` takes the probe's files, from other nodes too."""
     with ExitStack() as stack:
         (folder / CONTROL_FILE).write_text(f"{os.uname().nodename}\n")
         gpus = stack.enter_context(GpuSampler())
@@ -89,7 +84,7 @@ def watch(
             raise LaunchError(command, error) from error
         run = _Run(job, folder, limits, observer, relay)
         ended_by = run.watch_to_end()
-        recording = with_service_workers(gather(read_records(folder).values(), [folder]))
+        recording = final_recording(folder)
         uuids = [trainer.gpu_uuid for trainer in recording.trainers if trainer.gpu_uuid]
         tail = None
         if log:
@@ -114,34 +109,31 @@ def watch(
         )
 
 
+@dataclass
 class _Run:
-    def __init__(
-        self,
-        job: subprocess.Popen[bytes],
-        folder: Path,
-        limits: Limits,
-        observer: Observer,
-        relay: SignalRelay | None,
-    ) -> None:
-        self.tree = tree.ProcessTree(job.pid)
+    """Polls a launched job until it ends or reaches a limit, and keeps what was seen."""
+
+    job: subprocess.Popen[bytes]
+    folder: Path
+    limits: Limits
+    observer: Observer
+    relay: SignalRelay | None
+
+    def __post_init__(self) -> None:
+        self.tree = tree.ProcessTree(self.job.pid)
         self.host = HostSampler(self.tree)
-        self.heartbeats = HeartbeatMonitor(folder)
+        self.heartbeats = HeartbeatMonitor(self.folder)
         self.seconds = 0.0
         self.exit_status: int | None = None
         self.gaps: list[str] = []
-        self._job = job
-        self._folder = folder
-        self._limits = limits
-        self._observer = observer
-        self._relay = relay
-        self._may_end = limits.may_end_job(shares_terminal=relay is not None)
+        self._may_end = self.limits.may_end_job(shares_terminal=self.relay is not None)
         self._started_s = time.monotonic()
         self._next_search_s = self._next_room_check_s = 0.5
         self._next_heartbeats_s = 0.0
 
     def watch_to_end(self) -> Ending:
         try:
-            self._observer.on_start(self._job.pid)
+            self.observer.on_start(self.job.pid)
             ended_by = self._poll()
         except BaseException:
             if self._may_end:
@@ -149,18 +141,19 @@ class _Run:
             raise
         self.seconds = time.monotonic() - self._started_s
         self.heartbeats.read()
-        if self._job.returncode is None:
+        if self.job.returncode is None:
             self._end_everything()
             return ended_by
-        status = self._job.returncode
+        status = self.job.returncode
         self.exit_status = status if status >= 0 else 128 - status
         if not status:
             self.heartbeats.end_silence()
-        if self._relay:
-            self._relay.relay(self._job)
-        interrupted = self._relay is not None and self._relay.interrupted
-        if self._relay and self._relay.reached_everyone and (status or interrupted):
-            trainers = [each for each in self._list_processes() if each.pid in self.heartbeats.pids]
+        if self.relay:
+            self.relay.relay(self.job)
+        interrupted = self.relay is not None and self.relay.interrupted
+        if self.relay and self.relay.reached_everyone and (status or interrupted):
+            members = self.tree.members_and_strays(self.folder)
+            trainers = [each for each in members if each.pid in self.heartbeats.pids]
             tree.wait_for_end(trainers, _LAST_RECORD_S)
         if self._may_end and (status or interrupted):
             self._end_everything()
@@ -176,14 +169,14 @@ class _Run:
             with self._failure_as_gap():
                 self.host.sample_if_due()
             time.sleep(_POLL_S)
-            if self._job.poll() is not None:
+            if self.job.poll() is not None:
                 return "exit"
-            if self._relay:
-                self._relay.relay(self._job)
+            if self.relay:
+                self.relay.relay(self.job)
             elapsed_s = time.monotonic() - self._started_s
-            if self._observer.cancelled.is_set():
+            if self.observer.cancelled.is_set():
                 return "interrupt"
-            if self._limits.seconds and elapsed_s >= self._limits.seconds:
+            if self.limits.seconds and elapsed_s >= self.limits.seconds:
                 return "limit"
             if elapsed_s >= self._next_heartbeats_s:
                 self._next_heartbeats_s = elapsed_s + _HEARTBEAT_GAP_S
@@ -202,24 +195,23 @@ class _Run:
             if not running or any(
                 heartbeat.pid not in self.tree.seen_pids for heartbeat in running
             ):
-                self._list_processes()
+                self.tree.members_and_strays(self.folder)
         # This check writes to the disk, so it grows as rare as the probe's own writing does.
         if elapsed_s >= self._next_room_check_s:
             self._next_room_check_s = elapsed_s + min(elapsed_s / 20, _ROOM_CHECK_GAP_S)
-            if (gap := free_reserve_if_full(self._folder)) and gap not in self.gaps:
+            if (gap := free_reserve_if_full(self.folder)) and gap not in self.gaps:
                 self.gaps.append(gap)
-        self._observer.on_heartbeats(elapsed_s, running)
-        self.heartbeats.check_for_silence(
-            self._limits.hang_after_s, self._list_processes, self._observer.report_if_hung
-        )
+        self.observer.on_heartbeats(elapsed_s, running)
+        hang_after_s, report_if_hung = self.limits.hang_after_s, self.observer.report_if_hung
+        self.heartbeats.check_for_silence(hang_after_s, self.tree, report_if_hung)
 
     @contextmanager
     def _failure_as_gap(self) -> Iterator[None]:
-        """A full disk, a closed terminal or a bug in Stoker must not end a job that it wraps."""
+        """Turn an error, such as a full disk, into a gap: it must not end a job on a terminal."""
         try:
             yield
         except Exception as error:
-            if self._relay is None:
+            if self.relay is None:
                 raise
             if not self.gaps:
                 self.gaps.append(
@@ -227,15 +219,9 @@ class _Run:
                 )
 
     def _end_everything(self) -> None:
-        observer = self._observer
-        stop = JobStopper(
-            self._folder,
-            self.heartbeats,
-            self._list_processes,
-            observer.is_saving,
-            observer.on_waiting,
-        )
-        if self._limits.kills_outright:
+        observer = self.observer
+        stop = JobStopper(self.tree, self.heartbeats, observer.is_saving, observer.on_waiting)
+        if self.limits.kills_outright:
             stop.end_trial()
         elif cut := stop.end_job():
             self.gaps.append(
@@ -243,14 +229,11 @@ class _Run:
                 f"{as_text(', '.join(cut))}."
             )
         with suppress(subprocess.TimeoutExpired):
-            self._job.wait(1)
+            self.job.wait(1)
 
     def _pythons_left_running(self) -> str:
-        left = self._list_processes()
+        left = self.tree.members_and_strays(self.folder)
         tree.wait_for_end(left, _LINGERING_S)
         names = tree.call_each(tree.alive(left), tree.Process.name)
         pythons = [process for process, name in names.items() if "python" in name]
         return ", ".join(str(process.pid) for process in pythons[:8])
-
-    def _list_processes(self) -> list[tree.Process]:
-        return self.tree.members_and_strays(self._folder)

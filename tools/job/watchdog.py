@@ -11,7 +11,6 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def job_watchdog(pid: int, folder: Path, is_saving: "Callable[[Silence], bool]") -> Iterator[None]:
-    """If Stoker dies within the block, stops the job as its limit would, and removes `folder`.
+    """If Stoker dies within the block, stop the job as its limit would, and remove `folder`.
 
     `is_saving` must be a module's own function, as the watchdog imports it by name.
     """
@@ -35,7 +34,7 @@ def job_watchdog(pid: int, folder: Path, is_saving: "Callable[[Silence], bool]")
 
 @contextmanager
 def sandbox_folder() -> Iterator[Path]:
-    """Makes a folder for trials. However the block ends, their processes and the folder go."""
+    """Make a folder for trials. However the block ends, their processes and the folder go."""
     folder = Path(tempfile.mkdtemp(prefix="stoker-")).resolve()
     with _start(folder, "sandbox"):
         yield folder
@@ -56,9 +55,9 @@ def _stop_job(pid: int, is_saving: str, folder: Path) -> None:
     from stoker.tools.job.stopping import JobStopper
     from stoker.tools.job.tree import ProcessTree
 
-    judge_stacks = pkgutil.resolve_name(is_saving)
-    list_processes = partial(ProcessTree(pid).members_and_strays, folder)
-    JobStopper(folder, HeartbeatMonitor(folder), list_processes, judge_stacks).end_job()
+    JobStopper(
+        ProcessTree(pid), HeartbeatMonitor(folder), pkgutil.resolve_name(is_saving)
+    ).end_job()
 
 
 def _kill_trials(folder: Path) -> None:

@@ -23,6 +23,7 @@ PYTHON_NOTE, LIBRARY_NOTE, FAULT_NOTE = "saw-python", "saw-torch", "fault"
 
 
 def install() -> None:
+    """Arrange to patch each library as the job imports it, unless a trial takes over."""
     if not FOLDER:
         return
     leave_note(FOLDER, PYTHON_NOTE)
@@ -47,7 +48,7 @@ def install() -> None:
 
 
 def leave_note(folder: str, name: str, text: str = "") -> None:
-    """Notes let the report say how far the probe got when it recorded nothing."""
+    """Write a note, by which the report says how far the probe got if it recorded nothing."""
     try:
         with open(os.path.join(folder, name), "w", encoding="utf-8") as note:
             note.write(text)

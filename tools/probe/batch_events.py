@@ -49,7 +49,7 @@ def _fetches() -> Fetches | None:
 
 
 def begin_pinning(*_: Any) -> Any:
-    """Times the pinning thread. The training thread's own pinning shows in its samples."""
+    """Start timing the pinning thread. The training thread's own pinning shows in its samples."""
     trainer = lifecycle.process
     if not isinstance(trainer, Trainer) or trainer.clocks.ident == get_ident():
         return None

@@ -21,7 +21,7 @@ _MAX_SPANS = 512
 
 
 class Copies:
-    """`timeline` gives the trainer's on its own thread, and None on any other."""
+    """Wraps torch's copies and stream waits. `timeline` gives None off the training thread."""
 
     def __init__(self, timeline: Callable[[], Any]) -> None:
         self._timeline = timeline

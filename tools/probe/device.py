@@ -23,7 +23,7 @@ Span = tuple[Any, Any, Any]
 
 
 class _Capture:
-    """A query from any thread would spoil a CUDA graph that is being captured."""
+    """Whether a CUDA graph is being captured, which a query from any thread would spoil."""
 
     lock = threading.Lock()
     is_on = False
@@ -35,7 +35,7 @@ def note_capture(is_on: bool) -> None:
 
 
 class DeviceClock:
-    """Made only once the job has run backward on the device, so it never initializes CUDA."""
+    """Times spans by CUDA events. It is made after a backward pass, so never initializes CUDA."""
 
     def __init__(self, device: Any) -> None:
         self.cuda = sys.modules["torch"].cuda
@@ -78,7 +78,7 @@ class DeviceClock:
         ]
 
     def is_idle(self) -> bool:
-        """Called on the sampler's thread."""
+        """Return whether the compute stream is empty. Called on the sampler's thread."""
         with _Capture.lock:
             return not (_Capture.is_on or self.is_copying) and bool(self.stream.query())
 
@@ -88,7 +88,7 @@ class DeviceClock:
         self._read_passed()
 
     def read_rest(self) -> None:
-        """The host may be many steps ahead as the job ends."""
+        """Wait briefly for the unread steps, as the host may be many ahead when the job ends."""
         deadline_s = time.monotonic() + _LAST_READING_S
         while self._read_passed() and time.monotonic() < deadline_s:
             time.sleep(0.01)
@@ -108,6 +108,6 @@ class DeviceClock:
 
 
 def _visible_uuid(index: int) -> str | None:
-    """Before 2.5, torch gives no UUID. Schedulers often name the job's GPUs by theirs."""
+    """Return a GPU's UUID from CUDA_VISIBLE_DEVICES, as torch gives none before 2.5."""
     name = "".join(os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[index : index + 1])
     return name.strip()[4:] if name.strip().startswith(("GPU-", "MIG-")) else None

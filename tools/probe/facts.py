@@ -31,14 +31,14 @@ service_workers: Counter[str] = Counter()
 
 
 def distributed() -> Any:
-    """torch.distributed, if this process has peers."""
+    """Return torch.distributed if this process has peers, or else None."""
     module = sys.modules.get("torch.distributed")
     ready = module and module.is_available() and module.is_initialized()
     return module if module and ready and module.get_world_size() > 1 else None
 
 
 def describe_process(framework: str) -> dict[str, Any]:
-    """Called on the training thread: torch keeps its thread count for each thread."""
+    """Return the rank and framework. Call on the training thread: torch's count is per thread."""
     group = distributed()
     rank, world_size = (
         (group.get_rank(), group.get_world_size()) if group else rank_from_launcher(os.environ)
@@ -54,17 +54,18 @@ def describe_process(framework: str) -> dict[str, Any]:
 
 
 def job_key() -> str:
+    """Return a digest that all ranks of one launch share."""
     words = [*sys.argv[:1], *(os.environ.get(name, "") for name in _LAUNCH_VARIABLES)]
     return f"{zlib.crc32(ascii([os.path.basename(word) for word in words]).encode()):x}"
 
 
 def pid_space() -> str:
-    """Returns when this container's first process started, in the kernel's ticks."""
+    """Return when this container's first process started, in the kernel's ticks."""
     return "".join(stat_fields("/proc/1")[19:20])
 
 
 def _has_accelerator() -> bool:
-    """Reads what is already set up, as asking would set it up. JAX jobs read tf.data too."""
+    """Return whether TensorFlow or JAX has already set up a device. Asking would set it up."""
     context = getattr(sys.modules.get("tensorflow.python.eager.context"), "_context", None)
     kinds = [device.device_type for device in getattr(context, "_logical_devices", None) or ()]
     kinds += getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", ())
@@ -72,11 +73,11 @@ def _has_accelerator() -> bool:
 
 
 def pipeline_stack() -> stacks.Stack:
-    """That of a thread in which tf.data runs a py_function or a generator."""
+    """Return the stack of a thread in which tf.data runs a py_function or a generator."""
     if "tensorflow" in sys.modules:
-        for sighting in stacks.sight_threads():
-            if any(code.co_filename.endswith("/ops/script_ops.py") for code, _ in sighting):
-                return stacks.number(sighting)
+        for raw_stack in stacks.capture_threads():
+            if any(code.co_filename.endswith("/ops/script_ops.py") for code, _ in raw_stack):
+                return stacks.number(raw_stack)
     return ()
 
 
@@ -113,11 +114,11 @@ def compiles_backward() -> bool:
 
 
 def is_saving_in_background() -> bool:
-    """Sees a save that has no file open: one that has yet to open it, or writes to a bucket."""
+    """Return whether any thread is saving a checkpoint, even one that has no file open."""
     return any(
         saver in code.co_filename
         for thread in threading.enumerate()
-        for code, _ in stacks.sight_thread(thread.ident or 0)
+        for code, _ in stacks.capture_thread(thread.ident or 0)
         for saver in _SAVERS
     )
 
@@ -154,7 +155,7 @@ def cpu_limits(pid: int, variables: Mapping[str, str]) -> dict[str, Any]:
 
 
 def cgroup_folders(controller: str, membership: str, root: str = "/sys/fs/cgroup") -> list[str]:
-    """The folders whose limits bind a process: its own group's and every parent's, v1 or v2."""
+    """Return the cgroup folders, v1 or v2, that limit a process: its own and every parent's."""
     folders = []
     for entry in membership.splitlines():
         _, controllers, path = entry.split(":", 2)
@@ -179,7 +180,7 @@ def quota_cores(membership: str, root: str = "/sys/fs/cgroup") -> float | None:
 
 
 def read_text(path: str) -> str:
-    """Empty where the kernel has no such file. No descriptor is kept: jobs run short of them."""
+    """Return a file's start, or "" if unreadable. No descriptor is kept: jobs run short."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:

@@ -24,7 +24,7 @@ def find_compiler_switch() -> None:
 
 @transparent
 def safely(function: Callable[..., Any], *args: Any) -> Any:
-    """Every call into the probe comes through here. None once it is off."""
+    """Call a function of the probe's. After any fault, call nothing and return None."""
     global _off
     if _off:
         return None
@@ -43,14 +43,14 @@ def safely(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def describe_error(error: BaseException) -> str:
-    """A worker's error carries its whole traceback, with the cause on the last line."""
+    """Return an error as one redacted line. A worker's has its cause on the last line."""
     lines = str(error).strip().splitlines() or [""]
     text = lines[0] if len(lines) == 1 else f"{lines[0]} ... {lines[-1]}"
     return redact(f"{type(error).__name__}: {text}"[:2000])[:500].encode(errors="replace").decode()
 
 
 def _came_from_signal_handler(error: BaseException) -> bool:
-    """The job's handlers can raise anywhere, even in here; those errors are the job's."""
+    """Return whether one of the job's handlers raised it: they can run even in here."""
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
     codes = [getattr(getattr(each, "func", each), "__code__", None) for each in handlers]
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
@@ -63,9 +63,10 @@ def around(
     after: Callable[..., None] | None = None,
     with_result: bool = False,
 ) -> None:
-    """`before` gets the call's positional arguments. Unless it returns None, `after` is owed.
+    """Wrap `owner.name` so that `before` and `after` run around each call.
 
-    That gets what `before` returned and the call's error, and with `with_result` what it returned.
+    `before` gets the positional arguments. Unless it returns None, `after` gets what it returned,
+    the call's error, and with `with_result` the call's result.
     """
     original = getattr(owner, name)
 

@@ -19,7 +19,7 @@ def when_imported(names: Container[str], callback: Callable[[ModuleType], None])
 
 
 def transparent(function: FunctionT) -> FunctionT:
-    """Keeps a function out of the job's warnings and away from torch.compile.
+    """Keep a function out of the job's warnings and away from torch.compile.
 
     Both pass over the frames of Python's import machinery, which they know by file name.
     """

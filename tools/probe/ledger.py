@@ -32,7 +32,7 @@ _CLOCKED_ONE_IN = 13
 
 
 class Step:
-    """From the end of one batch's update to the end of the next one's."""
+    """One step's seconds by phase, from the end of one batch's update to the end of the next's."""
 
     samples: Samples | None = None
     batches = 0
@@ -58,7 +58,7 @@ class StepTimes:
         self.first: list[tuple[int, float, float]] = []
 
     def add(self, batches: int, total_s: float) -> bool:
-        """Returns whether `first` has room for this step too."""
+        """Count a step in the histogram, and return whether `first` has room for it too."""
         self._unbucketed_s += [total_s / batches] * batches
         if len(self._unbucketed_s) >= _BUCKETED_AT_ONCE:
             self._histogram, self._unbucketed_s = self._whole_histogram(), []
@@ -75,7 +75,7 @@ class StepTimes:
 
 
 class DeviceSums:
-    """The same steps on the GPU's clock, as far as the device has got."""
+    """A ledger's steps on the GPU's clock, as far as the device has got."""
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
@@ -84,7 +84,7 @@ class DeviceSums:
         self._times = StepTimes()
 
     def add_step(self, number: int, batches: int, weight: int, spans: dict[Any, float]) -> None:
-        """A span is named by its phase, or a copy's by a tuple. `weight` is 0 without detail."""
+        """Add a step's spans, keyed by phase or by a copy's tuple. `weight` is 0 without detail."""
         wait_s = spans.get("wait", 0.0) + spans.get("restart", 0.0)
         total_s = sum(seconds for name, seconds in spans.items() if isinstance(name, str))
         for name, seconds in spans.items():
@@ -113,6 +113,8 @@ class DeviceSums:
 
 
 class Ledger:
+    """The steps of one loader, or of a loop without one, summed past warm-up."""
+
     def __init__(self, loader: dict[str, Any] | None, with_grad: bool = True) -> None:
         self.loader = loader
         self.with_grad = with_grad
@@ -143,7 +145,7 @@ class Ledger:
         self._started_unix_s = self._ended_unix_s = 0.0
 
     def close_step(self) -> Step | None:
-        """Returns the step if it counts, that is, if it is past warm-up."""
+        """End the open step, and return it if it counts, that is, if it is past warm-up."""
         step, self.step = self.step, Step()
         if step.backwards and not self.backwards:
             self._start_over()  # whatever came before the first backward was not training
@@ -209,6 +211,8 @@ class Ledger:
 
 
 class Fetches:
+    """The cost of making batches, in a worker or in the training process."""
+
     def __init__(self) -> None:
         self.batches = 0
         self.seconds = 0.0
@@ -225,7 +229,7 @@ class Fetches:
     def begin(self, fetcher: Any, index: Any, clocks: ThreadClocks) -> Any:
         self.in_progress = True
         collate = None
-        if self._attempts < FINGERPRINTED_SAMPLES and self._room():
+        if self._attempts < FINGERPRINTED_SAMPLES and self._fingerprints_wanted():
             self._attempts += 1
             collate = self._watch_collate(fetcher, index)
         clocked = self.batches < _EARLY_BATCHES or self.batches % _CLOCKED_ONE_IN == 0
@@ -248,16 +252,16 @@ class Fetches:
             self.seconds += seconds
             self.squared_seconds += seconds * seconds
 
-    def _room(self) -> int:
+    def _fingerprints_wanted(self) -> int:
         return FINGERPRINTED_SAMPLES - len(self._fingerprints)
 
     def _watch_collate(self, fetcher: Any, index: Any) -> Any:
-        """Samples are whole only on their way into collation."""
+        """Fingerprint the samples of the next collation, and return the function to restore."""
         collate = fetcher.collate_fn
 
         def fingerprint(data: Any) -> None:
             batched = fetcher.auto_collation and isinstance(data, list)
-            room = self._room()
+            room = self._fingerprints_wanted()
             for sample in (data if batched else [data])[:room]:
                 self._fingerprints.append([_digest(field) for field in _fields(sample)])
             self._indices += [_digest(each) for each in (index if batched else [index])[:room]]
@@ -298,7 +302,7 @@ def _fields(sample: Any) -> Iterator[Any]:
 
 
 def _digest(value: Any) -> str:
-    """Empty for what can't be compared. Large arrays are thinned: hashing one whole takes long."""
+    """Return a short hash, or "" for what can't be compared. Large arrays are thinned first."""
     numpy = sys.modules.get("numpy")
     if isinstance(value, sys.modules["torch"].Tensor):
         if value.device.type != "cpu":

@@ -1,4 +1,4 @@
-"""Each DataLoader's settings, and where the user built it."""
+"""Keeps track of the job's loaders: which is which, and where the user built each."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def built_at(loader: Any) -> stacks.Stack:
 
 
 def built_beside(loader: Any) -> list[Any]:
-    """Returns the live loaders that the same line of the user's code built, this one included."""
+    """Return the live loaders that the same line of the user's code built, this one included."""
 
     def line_of(stack: stacks.Stack) -> list[int]:
         return [number for number in stack if stacks.frames[number].is_users][-1:]
@@ -75,6 +75,7 @@ def built_beside(loader: Any) -> list[Any]:
 
 
 def begin_pass(loader: Any) -> Identity:
+    """Return a DataLoader's identity as a pass starts. Changed settings make a new one."""
     description = adapters.load("torch").describe(loader)
     identity = _identities.get(loader)
     if identity is None or identity.description != description:

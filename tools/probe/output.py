@@ -1,4 +1,4 @@
-"""One process's files.
+"""Writes one process's files, and reads Stoker's requests.
 
     NAME.json    everything so far; replaced whole, so a killed job leaves a valid one
     NAME.pulse   a few live figures, rewritten in place
@@ -20,7 +20,7 @@ from threading import get_native_id
 from time import perf_counter, thread_time
 from typing import Any
 
-from .writes import Writes
+from .writes import WriteTracker
 
 FORMAT = 1
 CONTROL_FILE = "control"
@@ -46,7 +46,7 @@ class Output:
     ) -> None:
         self.stop_requested = False
         # Set on a node whose open files Stoker cannot see, once the job is told to stop.
-        self.writes: Writes | None = None
+        self.writes: WriteTracker | None = None
         self._path = os.path.join(folder, name)
         self._control = os.path.join(folder, CONTROL_FILE)
         self._watched = os.path.exists(self._control)
@@ -115,11 +115,11 @@ class Output:
         self.stop_requested = STOP_WORD.encode() in words
         is_remote = os.fsdecode(stokers_host) != os.uname().nodename
         if self.stop_requested and is_remote and self.writes is None:
-            self.writes = Writes(os.path.dirname(self._path))
+            self.writes = WriteTracker(os.path.dirname(self._path))
         self._record_due_s = self._heartbeat_due_s = 0
 
     def _offer_stacks(self) -> None:
-        """For when native code holds the GIL, and the sampler cannot run."""
+        """Let Stoker get stacks by a signal, for when native code holds the GIL."""
         global _stack_descriptor
         if signal.getsignal(STACK_SIGNAL) != signal.SIG_DFL:
             return

@@ -41,16 +41,16 @@ class Process:
         self.finished = False
         self.output = Output(folder, name, self.record, self.heartbeat)
         self._pid_space = facts.pid_space()
-        self._sighting: stacks.Sighting = []
+        self._raw_stack: stacks.RawStack = []
         self._cpu_s = self.clocks.cpu_s()
         self._moved_s = perf_counter()
 
-    def on_sample(self, sighting: stacks.Sighting, seconds: float) -> None:
+    def on_sample(self, raw_stack: stacks.RawStack, seconds: float) -> None:
         raise NotImplementedError
 
-    def _is_blocked_at(self, sighting: stacks.Sighting) -> bool:
-        """Lets go of the GIL, so the thread may be in another phase when this returns."""
-        self._sighting = sighting
+    def _is_blocked_at(self, raw_stack: stacks.RawStack) -> bool:
+        """Note the stack, and return whether the thread sleeps. It may change phase meanwhile."""
+        self._raw_stack = raw_stack
         blocked, cpu_s = self.clocks.is_blocked(), self.clocks.cpu_s()
         if cpu_s != self._cpu_s or not blocked:
             self._cpu_s, self._moved_s = cpu_s, perf_counter()
@@ -67,7 +67,7 @@ class Process:
             "finished": self.finished,
             "error": self.error,
             "imports_kafka": "confluent_kafka" in sys.modules,
-            "stack": stacks.number(self._sighting),
+            "stack": stacks.number(self._raw_stack),
             "still_s": perf_counter() - self._moved_s,
             **self._details(),
             # Last, so that it holds every frame named above.
@@ -78,7 +78,7 @@ class Process:
         raise NotImplementedError
 
     def heartbeat(self) -> dict[str, Any] | None:
-        """Live figures, which only a trainer has."""
+        """Return the live figures, which only a trainer has."""
         return None
 
     def finish(self) -> None:
@@ -96,11 +96,11 @@ class Worker(Process):
         self._samples = stacks.Samples()
         self._forked = forked
 
-    def on_sample(self, sighting: stacks.Sighting, seconds: float) -> None:
+    def on_sample(self, raw_stack: stacks.RawStack, seconds: float) -> None:
         phase = self.phase
-        blocked = self._is_blocked_at(sighting)
+        blocked = self._is_blocked_at(raw_stack)
         if phase:
-            self._samples.add(phase, stacks.number(sighting), seconds, blocked)
+            self._samples.add(phase, stacks.number(raw_stack), seconds, blocked)
 
     def _details(self) -> dict[str, Any]:
         info = getattr(sys.modules.get("torch.utils.data._utils.worker"), "_worker_info", None)
@@ -127,21 +127,21 @@ class Trainer(Process):
         self._cpu_limits = facts.cpu_limits(os.getpid(), os.environ)
         self._debug_modes: Counter[str] = Counter()
         self._checks = 0
-        self._last_busy: tuple[stacks.Sighting, float] = ([], -math.inf)
+        self._last_busy: tuple[stacks.RawStack, float] = ([], -math.inf)
 
-    def on_sample(self, sighting: stacks.Sighting, seconds: float) -> None:
-        sample: list[Any] = [sighting, seconds, False]
+    def on_sample(self, raw_stack: stacks.RawStack, seconds: float) -> None:
+        sample: list[Any] = [raw_stack, seconds, False]
         if device := self.timeline.device:
             is_idle, (busy_at, busy_s) = device.is_idle(), self._last_busy
             sample += [seconds * is_idle]
-            if busy_at != sighting and perf_counter() - busy_s < _JUST_LEFT_S:
+            if busy_at != raw_stack and perf_counter() - busy_s < _JUST_LEFT_S:
                 self.timeline.uncharged.append([busy_at, 0, False, 0, 1, is_idle])
-            self._last_busy = (sighting, -math.inf if is_idle else perf_counter())
+            self._last_busy = (raw_stack, -math.inf if is_idle else perf_counter())
         self.timeline.uncharged.append(sample)
         loader = self.timeline.current.owner() if self.timeline.activity == "waiting" else None
         if loader and loader.sample_threads:
             loader.sample_threads(seconds)
-        sample[2] = self._is_blocked_at(sighting)
+        sample[2] = self._is_blocked_at(raw_stack)
 
     def check_settings_if_due(self) -> None:
         backwards = self.timeline.current.backwards
@@ -154,7 +154,7 @@ class Trainer(Process):
         self._debug_modes.update(facts.debug_modes(framework))
 
     def park(self) -> None:
-        """Waits to be stopped between two steps, where no checkpoint is half written."""
+        """Pause between two steps, where no checkpoint is half written, to be ended there."""
         self.timeline.close_last_step()
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
@@ -186,7 +186,11 @@ class Trainer(Process):
         ledger = max(timeline.ledgers, key=lambda ledger: (ledger.backwards, ledger.steps))
         seconds = dict(ledger.on_device.seconds or ledger.seconds)
         wait_s = max(seconds.get("wait", 0.0) + seconds.get("restart", 0.0), 0)
-        files = self.output.writes.look(writes.family(os.getpid())) if self.output.writes else {}
+        files = (
+            self.output.writes.unfinished_files(writes.family(os.getpid()))
+            if self.output.writes
+            else {}
+        )
         return {
             "host": os.uname().nodename,
             "pid": os.getpid(),
@@ -231,6 +235,8 @@ class Trainer(Process):
 
 
 class Lifecycle:
+    """Makes this process a trainer or a worker, and keeps its sampler going through forks."""
+
     def __init__(self) -> None:
         self.process: Process | None = None
         self._sampler: Sampler | None = None
@@ -242,7 +248,7 @@ class Lifecycle:
         os.register_at_fork(before=self._before_fork, after_in_child=self._in_forked_child)
 
     def trainer(self, may_start: bool) -> Trainer | None:
-        """The trainer, if this is its thread."""
+        """Return the trainer if called on its thread. `may_start` makes this process one."""
         if may_start and self.process is None:
             self._start(Trainer(FOLDER, self._name))
         process = self.process
@@ -287,7 +293,7 @@ class Lifecycle:
             self.process.finish()
 
     def _before_fork(self) -> None:
-        """No probe thread is alive across a fork. The next event starts it again."""
+        """Stop the sampler, as no thread may be alive across a fork. The next event restarts it."""
         self._forks += 1
         self._stop_sampling()
 

@@ -89,7 +89,7 @@ _SECRET_VARIABLE = re.compile(rf"(?i)(?:{_SURE}|token)$")
 
 
 def redact(text: str, variables: list[str] | None = None) -> str:
-    """Returns the text with as many lines, and no secret. `variables` are `secret_variables()`."""
+    """Return the text with as many lines, and no secret. `variables` are `secret_variables()`."""
     for value in secret_variables() if variables is None else variables:
         text = text.replace(value, REDACTED)
     has_name = re.search(_NAME, text, flags=re.IGNORECASE)
@@ -99,7 +99,7 @@ def redact(text: str, variables: list[str] | None = None) -> str:
 
 
 def secret_variables() -> list[str]:
-    """Returns the values of the environment's secrets."""
+    """Return the values of the environment's secrets."""
     values = (os.getenv(name, "") for name in os.environ if _SECRET_VARIABLE.search(name))
     return [value for value in values if len(value) >= _MIN_SECRET_CHARS]
 

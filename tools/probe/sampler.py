@@ -1,4 +1,4 @@
-"""Samples one thread's stack from another thread.
+"""Samples one thread's stack and clocks from another thread.
 
 A plain sampling thread gets the GIL mostly when native code lets go of it, and so misses Python
 code. This one shortens the interpreter's switch interval just before each sample, which makes the
@@ -32,7 +32,7 @@ _HAND_OVER_S = 0.0003
 
 
 class ThreadClocks:
-    """Made on the thread that it describes; any thread may read it."""
+    """The CPU clocks of the thread that makes this. Any thread may read them."""
 
     def __init__(self) -> None:
         self.feeds_gpu = False
@@ -47,7 +47,7 @@ class ThreadClocks:
         self._mark = (perf_counter(), self.cpu_s())
 
     def is_blocked(self) -> bool:
-        """Each read of /proc takes the GIL from the thread again, so a busy one is spared it."""
+        """Return whether the thread sleeps. A busy one is spared /proc, which costs it the GIL."""
         (marked_s, marked_cpu_s), cpu_s = self._mark, self.cpu_s()
         elapsed_s = perf_counter() - marked_s
         if (
@@ -66,13 +66,13 @@ class ThreadClocks:
             return None
 
     def read(self) -> tuple[float, float, float, float | None]:
-        """Wall, thread CPU, process CPU and run-queue delay, in seconds. On the thread itself."""
+        """Return seconds of wall time, thread CPU, process CPU and queueing. Call on the thread."""
         _, delay_s = scheduler_times_s(self._task) or (None, None)
         return perf_counter(), time.thread_time(), time.process_time(), delay_s
 
 
 class CpuUse:
-    """Sums the differences between pairs of readings."""
+    """Sums the differences between pairs of `ThreadClocks` readings."""
 
     def __init__(self) -> None:
         self._sums: list[float | None] = [0.0, 0.0, 0.0, 0.0]
@@ -88,13 +88,13 @@ class CpuUse:
 
 
 class Sampler:
-    """Samples often while the job is young, then five times a second."""
+    """A thread that samples often while the job is young, then five times a second."""
 
     def __init__(
         self,
         clocks: ThreadClocks,
         started_s: float,
-        on_sample: Callable[[stacks.Sighting, float], None],
+        on_sample: Callable[[stacks.RawStack, float], None],
         on_tick: Callable[[], None],
     ) -> None:
         self._clocks = clocks
@@ -139,10 +139,10 @@ class Sampler:
         try:
             if self._stopped_by(due_s):
                 return False
-            sighting = stacks.sight_thread(self._clocks.ident)
+            raw_stack = stacks.capture_thread(self._clocks.ident)
             # Native code that holds the GIL delays the sample, and owns the delay.
             weight_s = mean_gap_s + max(perf_counter() - due_s, 0)
-            self._on_sample(sighting, weight_s)
+            self._on_sample(raw_stack, weight_s)
         finally:
             if sys.getswitchinterval() == quick_s:
                 sys.setswitchinterval(usual_s)

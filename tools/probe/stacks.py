@@ -28,7 +28,7 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 # Numbers of frames, outermost first.
 Stack = tuple[int, ...]
 # Code and line, innermost first.
-Sighting = list[tuple[CodeType, int]]
+RawStack = list[tuple[CodeType, int]]
 
 
 class Frame(NamedTuple):
@@ -44,27 +44,30 @@ frames: list[Frame] = []
 _numbers: dict[tuple[str, int, str], int] = {}
 
 
-def sight(frame: FrameType | None) -> Sighting:
-    """Quick, and makes no call that waits, so that the thread does not move on meanwhile."""
-    sighting = []
+def capture(frame: FrameType | None) -> RawStack:
+    """Return a frame's stack. It makes no call that waits, so the thread cannot move on."""
+    raw_stack = []
     while frame is not None:
-        sighting.append((frame.f_code, frame.f_lineno))
+        raw_stack.append((frame.f_code, frame.f_lineno))
         frame = frame.f_back
-    return sighting
+    return raw_stack
 
 
-def sight_thread(ident: int) -> Sighting:
-    return _without_collection(lambda: sight(sys._current_frames().get(ident)))
+def capture_thread(ident: int) -> RawStack:
+    return _without_collection(lambda: capture(sys._current_frames().get(ident)))
 
 
-def sight_threads() -> list[Sighting]:
-    """Every thread that runs Python code, including those that native code started."""
-    return _without_collection(lambda: list(map(sight, sys._current_frames().values())))
+def capture_threads() -> list[RawStack]:
+    """Return the stack of every thread that runs Python, even one that native code started."""
+    return _without_collection(lambda: list(map(capture, sys._current_frames().values())))
 
 
 def _without_collection(read: Callable[[], list[Any]]) -> list[Any]:
-    """Before Python 3.12, making a frame object can start a collection, which can let go of the
-    GIL. The other thread then leaves the frame that is half read, and the process crashes."""
+    """Call `read` with garbage collection held off.
+
+    Before Python 3.12, making a frame object can start a collection, which can let go of the GIL.
+    The other thread then leaves the frame that is half read, and the process crashes.
+    """
     usual = gc.get_threshold()
     gc.set_threshold(usual[0] + _COLLECTION_DELAY)
     try:
@@ -74,9 +77,10 @@ def _without_collection(read: Callable[[], list[Any]]) -> list[Any]:
             gc.set_threshold(usual[0])
 
 
-def number(sighting: Sighting) -> Stack:
+def number(raw_stack: RawStack) -> Stack:
+    """Return a captured stack as indexes into `frames`, without the probe's own."""
     numbers = []
-    for code, line in reversed(sighting):
+    for code, line in reversed(raw_stack):
         key = (code.co_filename, line or code.co_firstlineno, code.co_name)
         known = _numbers.get(key)
         if known is None:
@@ -89,11 +93,11 @@ def number(sighting: Sighting) -> Stack:
 
 
 def here() -> Stack:
-    return number(sight(sys._getframe()))
+    return number(capture(sys._getframe()))
 
 
 def _describe(file: str, line: int, function: str, qualified_name: str) -> int:
-    """Returns the frame's number, or -1 for the probe's own frames."""
+    """Add a frame to `frames` and return its number, or -1 for the probe's own frames."""
     if file.startswith(PROBE_FOLDER) or file.endswith("stoker probe>"):
         if function != "collecting_garbage":
             return -1
@@ -109,7 +113,7 @@ def _describe(file: str, line: int, function: str, qualified_name: str) -> int:
 
 
 def as_text(path: str) -> str:
-    """File names need not be UTF-8, but JSON must be."""
+    """Return a path as valid UTF-8, which JSON needs and file names need not be."""
     return path.encode(errors="replace").decode()
 
 
@@ -134,11 +138,11 @@ def is_users(path: str) -> bool:
 
 @transparent
 def collecting_garbage(phase: str, info: Any) -> None:
-    """A collection holds the GIL until this callback runs, so the sampler finds it here."""
+    """Mark a collection: it holds the GIL until this callback, so the sampler finds it here."""
 
 
 class Samples:
-    """For each phase and stack: seconds running, seconds blocked, and on a GPU three more sums."""
+    """Sums by phase and stack: seconds running, seconds blocked, and on a GPU three more."""
 
     def __init__(self) -> None:
         self._sums: dict[tuple[str, Stack], list[float]] = {}

@@ -23,7 +23,7 @@ _training_graphs: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDic
 
 
 def is_between_waits() -> bool:
-    """Whether this is, or could become, the training thread, and nothing is being timed."""
+    """Return whether this is, or could become, the training thread, with nothing being timed."""
     process = lifecycle.process
     if not isinstance(process, Trainer):
         return process is None and get_ident() == main_thread().ident
@@ -44,7 +44,7 @@ def begin_next(iterator: Any) -> Any:
 
 
 def begin_draw(identity: loaders.Identity, starting_pass: bool, for_batch: bool = True) -> Any:
-    """As begin_next, for a loader of another library, which its patch has described."""
+    """Start timing a wait for a loader that its adapter has described."""
     trainer = _trainer_that_may_wait()
     if trainer is None:
         return None
@@ -53,7 +53,7 @@ def begin_draw(identity: loaders.Identity, starting_pass: bool, for_batch: bool 
 
 
 def _trainer_that_may_wait() -> Trainer | None:
-    """None for a loader that is nested in another, or drained by a background thread."""
+    """Return the trainer, or None if the loader is nested or drained by another thread."""
     trainer = lifecycle.trainer(lifecycle.process is None and get_ident() == main_thread().ident)
     if trainer is None or trainer.timeline.activity != "running":
         return None
@@ -107,7 +107,7 @@ def _time_copies() -> Copies:
 
 
 def begin_gradients(framework: str, phase: str) -> Any:
-    """As begin_backward, for a tape's gradient, or for a graph that holds a whole step."""
+    """Start timing a tape's gradient, or a graph that holds a whole step, as a backward pass."""
     trainer = lifecycle.trainer(may_start=True) if is_between_waits() else None
     if trainer is None:
         return None
@@ -147,7 +147,7 @@ def end_capture(*_: Any) -> None:
 
 
 def begin_replay(graph: Any) -> Any:
-    """A replay trains without calling backward or the optimizer."""
+    """Start timing a CUDA graph's replay, which trains without calling backward."""
     step = graph in _training_graphs and begin_gradients("torch", "step")
     return (step, _training_graphs[graph]) if step else None
 

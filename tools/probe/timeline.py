@@ -74,7 +74,7 @@ class Timeline:
         self._begin_wait(self._ledger_for(identity), starting_pass)
 
     def begin_next(self, iterator: Any) -> bool:
-        """False for an iterator whose loader is not known."""
+        """Start a wait for a DataLoader's iterator. Return False if its loader is not known."""
         starting_pass = not iterator._num_yielded
         known, ledger = self._last_drawn
         if starting_pass or known() is not iterator:
@@ -88,7 +88,7 @@ class Timeline:
         return True
 
     def _ledger_for(self, identity: loaders.Identity) -> Ledger:
-        """One loader has two ledgers if it is also read without gradients, for evaluation."""
+        """Return a loader's ledger. It has a second one for passes without gradients."""
         ledgers: dict[bool, Ledger] = self._by_loader.setdefault(identity, {})
         if identity.with_grad not in ledgers:
             ledgers[identity.with_grad] = ledger = self._new_ledger(identity)
@@ -138,7 +138,7 @@ class Timeline:
     def end_graph_call(
         self, batches: int, wait_s: float | None, trains: bool, exhausted: bool
     ) -> None:
-        """Ends the wait for a tf.function that both drew its batches and worked on them."""
+        """End the wait for a tf.function that both drew its batches and worked on them."""
         ledger, step = self.current, self.current.step
         self._mark("opaque" if wait_s is None else "step")
         if wait_s is not None:
@@ -261,7 +261,7 @@ class Timeline:
         self.mark_s = now_s
         while self.uncharged:
             step.samples = step.samples or stacks.Samples()
-            sighting, *amounts = self.uncharged.popleft()
-            step.samples.add(phase, stacks.number(sighting), *amounts)
+            raw_stack, *amounts = self.uncharged.popleft()
+            step.samples.add(phase, stacks.number(raw_stack), *amounts)
         if self.device and on_device:
             self._mark_device(phase)

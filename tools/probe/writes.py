@@ -30,7 +30,7 @@ _BINARY = re.compile("[\0-\x07\x0e-\x1a]")
 _NO_CONTENT = re.compile(r"^/(proc|sys)/|\block(\.mdb)?$|-shm$")
 
 
-class Writes:
+class WriteTracker:
     """Follows open files from the moment at which a job is told to stop."""
 
     def __init__(self, own_folder: str) -> None:
@@ -40,8 +40,8 @@ class Writes:
         # For each path: its size and time stamp, and when those last changed.
         self._latest: dict[str, tuple[tuple[int, int], float]] = {}
 
-    def look(self, pids: Iterable[int]) -> dict[str, bool]:
-        """Returns the files that a stop might cut short, and whether each is worth waiting for."""
+    def unfinished_files(self, pids: Iterable[int]) -> dict[str, bool]:
+        """Return the files that a stop might cut short, and whether each is worth waiting for."""
         found = {}
         now_s = time.monotonic()
         for path, status, flags in _open_for_writing(pids):
@@ -67,13 +67,13 @@ class Writes:
 
 
 def family(pid: int) -> list[int]:
-    """Returns a process and all its descendants."""
+    """Return the PIDs of a process and all its descendants."""
     lists = map(read_text, glob.glob(f"/proc/{pid}/task/*/children"))
     return [pid, *(each for child in " ".join(lists).split() for each in family(int(child)))]
 
 
 def flush_open_files() -> None:
-    """Writes out what this process's Python files still hold in memory."""
+    """Write out what this process's Python files still hold in memory."""
     for file in gc.get_objects():
         if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             with contextlib.suppress(Exception):

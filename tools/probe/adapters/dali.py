@@ -120,7 +120,7 @@ ADAPTER = DaliAdapter()
 
 
 def _begin_construction(iterator: Any, *_: Any) -> Any:
-    """It waits for a first batch. That is start-up the first time, and input wait after that."""
+    """Time the constructor's wait for a batch, unless it is this line's first: that is start-up."""
     place = stacks.here()
     earlier = _by_place.get(place)
     return iterator, place, earlier and earlier.begin_wait("rebuilding", for_batch=False)
@@ -182,7 +182,7 @@ def _source(group: Any, pipeline: Any) -> dict[str, Any]:
 
 
 def _declared_at(instance: Any) -> stacks.Frame | None:
-    """DALI keeps each operator's stack for its error messages, and gives it out only as text."""
+    """Return the user's line that made an operator, from the text that DALI keeps for errors."""
     origin = {key: values.split(", ") for key, values in _ORIGIN.findall(str(instance.spec))}
     if len(origin) < 3 or len({len(values) for values in origin.values()}) > 1:
         return None
@@ -196,7 +196,10 @@ def _declared_at(instance: Any) -> stacks.Frame | None:
 
 
 class WaitClock:
-    """Charges the training thread's time to one part at a time."""
+    """Times the parts of a wait, charging the training thread to one part at a time.
+
+    Samples would not do: the calls that follow a source let go of the GIL, and so draw its samples.
+    """
 
     running: WaitClock | None = None
 
@@ -249,7 +252,7 @@ class _Reading(NamedTuple):
 
 
 class ThreadMeter:
-    """Sums what they use between some of one iterator's batches."""
+    """Sums, from /proc, the CPU that DALI's threads and source workers use for one iterator."""
 
     _all_draws = 0
 
@@ -320,7 +323,7 @@ class ThreadMeter:
 
 
 def _process_cpu_s(folder: str) -> float:
-    """Of all its threads, and of the programs that it has run."""
+    """Return the CPU seconds of all a process's threads, and of the programs that it has run."""
     return sum(map(int, stat_fields(folder)[11:15])) / os.sysconf("SC_CLK_TCK")
 
 
@@ -330,7 +333,7 @@ def _thread_kind(folder: str) -> str | None:
 
 
 def _is_in_io(folder: str, kind: str) -> bool:
-    """Readers map their files, so it may be a decoding thread that waits for the disk."""
+    """Return whether a thread waits for storage. Readers map their files, so a decoder may."""
     if kind not in ("pool", "readers"):
         return False
     state = "".join(stat_fields(folder)[:1])

@@ -141,7 +141,7 @@ def _begin_local_pass(iterator: Any, dataset: Any) -> Any:
 
 
 def _note_restoring(iterator: Any, *_: Any) -> None:
-    """An iterator that comes from a checkpoint has no model, and asking for one raises."""
+    """Note that an iterator from a checkpoint has no autotuner model: asking for one raises."""
     if each := _passes.get(iterator):
         each.has_model = False
 
@@ -214,7 +214,7 @@ def _begin_gradient(*_: Any) -> Any:
 
 
 def _begin_call(function: Any, *args: Any) -> Any:
-    """A function's first call traces it. That is warm-up, and tells what its later calls do."""
+    """Start timing a tf.function. Its first call traces it, which tells what later calls do."""
     graph = _graphs.get(function) or _graphs.setdefault(function, _Graph())
     timed = None
     if not _is_eager():
@@ -275,7 +275,7 @@ def _end_drawing_call(graph: _Graph, error: BaseException | None, trainer: Any, 
 
 
 def _sent_to_service() -> list[dict[str, Any]]:
-    """`distribute` keeps no link to the data set that it registers, but is still on the stack."""
+    """Return the stages that `distribute` registers. Only its frame still has their data set."""
     frame: Any = sys._getframe()
     while frame and frame.f_code.co_name != "_apply_fn":
         frame = frame.f_back
@@ -284,7 +284,7 @@ def _sent_to_service() -> list[dict[str, Any]]:
 
 
 def _stages(dataset: Any) -> list[dict[str, Any]]:
-    """From the output back to the sources. `feeds` says how many places back the consumer is."""
+    """Return the stages from the output back. `feeds` says how far back each one's consumer is."""
     stages: list[dict[str, Any]] = []
     pending = [(dataset, 0)]
     while pending and len(stages) < _MAX_STAGES:
@@ -350,7 +350,7 @@ def _service(dataset: Any) -> dict[str, Any]:
 
 
 def _value(dataset: Any, *names: str) -> Any:
-    """Of the first of these attributes that it has: a number, or bytes."""
+    """Return the first of these attributes that the data set has, as a number or bytes."""
     value: Any = next((getattr(dataset, name) for name in names if hasattr(dataset, name)), None)
     value = value.numpy() if hasattr(value, "numpy") else value
     if isinstance(value, bytes):
@@ -366,7 +366,7 @@ def _ops(graph: Any) -> Iterator[str]:
 
 
 def _names(function: Any, depth: int) -> Iterator[str]:
-    """Those that the user's function and its callees use: all that tells what Python code does."""
+    """Yield the names that the user's function and its callees use, as hints of what it does."""
     code = getattr(function, "__code__", None)
     if not isinstance(code, CodeType) or not depth or not stacks.is_users(code.co_filename):
         return

@@ -54,11 +54,11 @@ class _PythonLines:
         self._by_line: dict[stacks.Stack, list[Any]] = {}
 
     def sample(self, seconds: float) -> None:
-        for sighting in stacks.sight_threads():
-            entry = next((n for n, (code, _) in enumerate(sighting) if _calls_users(code)), None)
+        for raw_stack in stacks.capture_threads():
+            entry = next((n for n, (code, _) in enumerate(raw_stack) if _calls_users(code)), None)
             if entry is None:
                 continue
-            called = stacks.number(sighting[:entry])
+            called = stacks.number(raw_stack[:entry])
             users = [depth for depth, n in enumerate(called) if stacks.frames[n].is_users]
             line = called[users[-1] :] if users else ()
             if line not in self._by_line and len(self._rows) >= _MAX_LINES / 2:
@@ -70,7 +70,7 @@ class _PythonLines:
 
 
 def _calls_users(code: CodeType) -> bool:
-    """Where tf.data enters Python, and where the workers of a Keras PyDataset do."""
+    """Return whether tf.data, or a worker of a Keras PyDataset, enters the job's Python here."""
     if code.co_name == "get_index":
         return code.co_filename.endswith("/py_dataset_adapter.py")
     return code.co_name == "__call__" and code.co_filename.endswith("/ops/script_ops.py")
@@ -103,7 +103,7 @@ class Pipeline:
         self._threads: dict[str, tuple[float, float]] = {}
 
     def add_wait(self, wait_s: float, cpu_s: float, mixed_s: float = 0) -> None:
-        """The process used `cpu_s` in this wait, and in `mixed_s` of training beside it."""
+        """Add a wait, and the CPU that the process used in it and in `mixed_s` of training."""
         self.use["wait_s"] += wait_s
         self.use["wait_cpu_s"] += cpu_s
         self.use["mixed_s"] += mixed_s
@@ -136,7 +136,7 @@ class Pipeline:
 
 
 class Pass:
-    """One iterator. It holds no reference to that, which would keep its threads alive."""
+    """One iterator's pass. It holds no reference to the iterator, whose threads would live on."""
 
     def __init__(self, pipeline: Pipeline, has_model: bool) -> None:
         self.pipeline = pipeline
@@ -155,13 +155,13 @@ class Pass:
         self._timed_model = model
 
     def before_call(self, iterator: Any) -> Any:
-        """The model as the graph that is about to read the iterator finds it."""
+        """Return the autotuner's model as it stands before a graph reads the iterator."""
         if not self.has_model:
             return None
         return self._last_call[0] if self._last_call else _read_model(iterator)
 
     def after_call(self, iterator: Any, earlier: Any, started_s: float) -> tuple[int, float | None]:
-        """The batches that a graph drew, and how long it waited for them, if that can be told."""
+        """Return the batches that a graph drew, and its seconds of waiting if that can be told."""
         ended_s = perf_counter()
         if earlier is None:
             return 1, None
@@ -212,7 +212,7 @@ def pipeline_of(dataset: Any, distributed: bool, made_serial: int) -> Pipeline:
 def _keras_evaluates() -> bool:
     return any(
         code.co_name in ("evaluate", "predict") and "keras/" in code.co_filename
-        for code, _ in stacks.sight(sys._getframe())
+        for code, _ in stacks.capture(sys._getframe())
     )
 
 
@@ -221,7 +221,7 @@ def autotunes(dataset: Any) -> bool:
 
 
 def pool_threads(dataset: Any) -> int:
-    """The size of the pool that runs its functions. A call that waits holds its thread."""
+    """Return the size of the pool that runs a data set's functions, waiting or not."""
     context = sys.modules["tensorflow.python.eager.context"].context()
     variable = os.environ.get("TF_NUM_INTEROP_THREADS", "")
     sizes = (
@@ -233,7 +233,7 @@ def pool_threads(dataset: Any) -> int:
 
 
 def keeps_model(dataset: Any) -> bool:
-    """Asking for a model that is not there would print a line among the job's output."""
+    """Return whether the autotuner keeps a model. Asking for a missing one prints a line."""
     return hasattr(_ops(), "iterator_get_model_proto") and autotunes(dataset)
 
 
@@ -252,7 +252,7 @@ def _delivered(model: Any) -> int:
 
 
 def _new_gaps_s(earlier: Any, model: Any) -> list[float]:
-    """The list slides, so what is new follows its longest overlap with the earlier list."""
+    """Return the gaps between requests that follow the sliding list's overlap with the earlier."""
     before, now = list(earlier.gap_times), list(model.gap_times)
     kept = next(
         n for n in range(min(len(before), len(now)), -1, -1) if now[:n] == before[len(before) - n :]
@@ -263,7 +263,7 @@ def _new_gaps_s(earlier: Any, model: Any) -> list[float]:
 def _stage_costs(
     stages: list[dict[str, Any]], earlier: Any, model: Any
 ) -> Iterator[tuple[int, float, float]]:
-    """Each running stage's position, its seconds for one batch, and its calls at once."""
+    """Yield each running stage's position, its seconds for one batch, and its calls at once."""
     local = [n for n, stage in enumerate(stages) if not stage.get("remote")]
     # tf.data drops a map that does nothing.
     left = [n for n in local if not stages[n].get("no_op")]
@@ -279,7 +279,7 @@ def _stage_costs(
 
 
 def _costs(model: Any, earlier: Any, number: int, per_batch: float) -> Iterator[tuple[Any, float]]:
-    """Counts restart with each pass below a repeat, so only costs for one element are compared."""
+    """Yield each node's seconds per batch, from its cost per element: counts restart each pass."""
     if number not in model.nodes:
         return
     node = model.nodes[number]

@@ -95,7 +95,7 @@ def _hook_optimizers(module: Any) -> None:
 
 
 def _plain(value: Any) -> Any:
-    """Settings may arrive as NumPy integers."""
+    """Return a setting as JSON can hold it: it may arrive as a NumPy integer."""
     if value is None or isinstance(value, (bool, int)):
         return value
     return int(value) if hasattr(value, "__index__") else bool(value)
