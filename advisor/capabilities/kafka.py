@@ -15,7 +15,7 @@ from stoker.advisor.storage.demand import has_timed_steps
 from stoker.advisor.streams.kafka_job import ConsumingJob, consuming_job
 from stoker.advisor.streams.kafka_report import kafka_report
 from stoker.tools.errors import StokerError, UsageError, require
-from stoker.tools.evidence.kafka import ClientSetting
+from stoker.tools.evidence.streams import ClientSetting
 from stoker.tools.streams.kafka_settings import (
     Properties,
     parse_address,

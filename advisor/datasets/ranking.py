@@ -9,8 +9,8 @@ from stoker.advisor.judging.fixes import Need
 from stoker.advisor.report.dataset import DecoderRace, Race, shuffled_lap, title_of
 from stoker.advisor.report.schema import PlanItem
 from stoker.advisor.units import counted, number
-from stoker.tools.evidence.dataset import ORIGINAL, Cache, Lap, RaceEvidence
-from stoker.tools.evidence.decoders import DecoderRaceEvidence, Pace
+from stoker.tools.evidence.dataset import ORIGINAL, Cache, DecoderRaceEvidence, Lap, RaceEvidence
+from stoker.tools.evidence.decoders import Pace
 
 # A smaller gain on a sample is not worth rewriting a data set for.
 _WORTHWHILE_SPEEDUP = 1.25

@@ -3,8 +3,14 @@
 from msgspec import Struct
 
 from stoker.advisor.units import amount, counted
-from stoker.tools.evidence.dataset import Cache, Entrant, Lap, Layout, RaceEvidence
-from stoker.tools.evidence.decoders import DecoderRaceEvidence
+from stoker.tools.evidence.dataset import (
+    Cache,
+    DecoderRaceEvidence,
+    Entrant,
+    Lap,
+    Layout,
+    RaceEvidence,
+)
 
 _TITLES = {
     "files": "Loose files",

@@ -45,7 +45,7 @@ from stoker.advisor.views.blocks import (
     Table,
     Tone,
 )
-from stoker.tools.evidence.gpu import GpuProcess
+from stoker.tools.evidence.job import GpuProcess
 from stoker.tools.evidence.processes import UNNAMED_DATASET
 
 _LIBRARY_FOLDER = re.compile(r".*/(site-packages|dist-packages|python3\.\d+)/")

@@ -15,8 +15,7 @@ from stoker.tools.datasets.metering import LimitReached
 from stoker.tools.datasets.recognition import Selection, training_split
 from stoker.tools.datasets.store import Damaged, Store, reading
 from stoker.tools.errors import MissingExtra
-from stoker.tools.evidence.dataset import Damage, DatasetEvidence, Layout
-from stoker.tools.evidence.delta import DELTA_LAKE
+from stoker.tools.evidence.dataset import DELTA_LAKE, Damage, DatasetEvidence, Layout
 from stoker.tools.storage.objects import CapReached
 
 _MAX_SIZED_FILES = 20_000

@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 from stoker.tools.datasets.metering import LimitReached
 from stoker.tools.errors import StokerError, UsageError
-from stoker.tools.evidence.delta import DELTA_LAKE
+from stoker.tools.evidence.dataset import DELTA_LAKE
 from stoker.tools.storage import patterns
 from stoker.tools.storage.object_clients import StoredObject
 from stoker.tools.storage.objects import Bucket, is_object_url

@@ -4,16 +4,15 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from stoker.tools.evidence.dali import DaliPipeline
+from stoker.tools.evidence.pipelines import DaliPipeline, TfPipeline
 from stoker.tools.evidence.stacks import Frame, FrameNumbers, Sample, Stack
-from stoker.tools.evidence.tf_data import TfPipeline
 
 # Stands for the class's name, which is not seen from outside or in a trace.
 UNNAMED_DATASET = "the data set"
 
 
 class CpuUse(Struct, frozen=True, kw_only=True):
-    """One thread over some wall time: on a CPU, queued for one, or else blocked."""
+    """How one thread spent some wall time: on a CPU, queued for one, or else blocked."""
 
     wall_s: float = 0
     thread_s: float = 0
@@ -32,7 +31,7 @@ class CpuLimits(Struct, frozen=True, kw_only=True):
 
 
 class Fetches(Struct, frozen=True, kw_only=True):
-    """Making batches. The first is kept apart, as it pays for whatever is opened lazily."""
+    """The cost of making batches. The first is kept apart, as it pays for lazy opening."""
 
     batches: int = 0
     seconds: float = 0
@@ -55,19 +54,32 @@ class LoaderSettings(Struct, frozen=True, kw_only=True):
     in_order: bool | None = None
 
 
+class LoaderStage(Struct, frozen=True, kw_only=True):
+    name: str
+    built_at: FrameNumbers = ()
+
+
 class LoaderRecord(Struct, frozen=True, kw_only=True):
+    """One loader, as its adapter described it."""
+
     dataset: str
     # None where the job was only seen from outside, and its stacks did not tell.
     iterable: bool | None
+    # A DataLoader's. For another library, these say only that it has no DataLoader workers.
     settings: LoaderSettings
     built_at: FrameNumbers = ()
-    # With either of these it is no DataLoader, and `settings` says only that it has no workers.
+    # Read it through `library`: older recordings lack it.
+    recorded_library: str = field(default="torch", name="library")
+    # Another library's settings by their own names, and its stages from the output backwards.
+    own_settings: dict[str, bool | int | float | str | None] = {}
+    stages: list[LoaderStage] = []
+    # What these two adapters measure besides.
     dali: DaliPipeline | None = None
     tf_data: TfPipeline | None = None
 
     @property
-    def library(self) -> Literal["torch", "dali", "tf.data"]:
-        return "dali" if self.dali else "tf.data" if self.tf_data else "torch"
+    def library(self) -> str:
+        return "dali" if self.dali else "tf.data" if self.tf_data else self.recorded_library
 
 
 class ListedStep(Struct, frozen=True, array_like=True, gc=False):
@@ -136,13 +148,13 @@ class Ledger(Struct, frozen=True, kw_only=True):
 
     @property
     def total_s(self) -> float:
-        """What all its steps take, on the GPU's clock where there is one."""
+        """Seconds that all the steps take, on the GPU's clock where there is one."""
         if not self.device_steps:
             return sum(self.seconds.values())
         return sum(self.device_seconds.values()) * (self.steps or 0) / self.device_steps
 
     def lost_s(self, phase: str) -> float:
-        """Returns the time in "wait" or "restart" that no work on the GPU hid."""
+        """Return the seconds in "wait" or "restart" that no work on the GPU hid."""
         clock = self.device_seconds if self.device_steps else self.seconds
         copying_s = sum(copy.seconds for copy in self.copies if copy.phase == phase)
         copying_s *= (self.steps or 0) / (self.detailed_steps or 1)
@@ -171,7 +183,7 @@ class ProcessRecord(Struct, frozen=True, kw_only=True, tag_field="role"):
         return tuple([self.frames[number] for number in numbers])
 
     def own_stack(self, numbers: FrameNumbers | None = None) -> Stack:
-        """Without the outer frames that a forked worker has from its parent."""
+        """Return a stack without the outer frames that a forked worker has from its parent."""
         stack = self.resolve(self.stack if numbers is None else numbers)
         return stack[next((n for n, f in enumerate(stack) if f.function == "_worker_loop"), 0) :]
 
@@ -185,7 +197,7 @@ class WorkerRecord(ProcessRecord, frozen=True, kw_only=True, tag="worker"):
 
     @property
     def title(self) -> str:
-        """A worker that froze at once never got to record its number."""
+        """The worker's name in a sentence. One that froze at once never recorded its number."""
         return "a worker" if self.worker_id is None else f"worker {self.worker_id}"
 
 
@@ -194,8 +206,8 @@ class TrainerRecord(ProcessRecord, frozen=True, kw_only=True, tag="trainer"):
     world_size: int = 1
     # A digest that all ranks of one launch share.
     job_key: str = ""
-    # The one that computes its gradients.
-    framework: Literal["torch", "tensorflow"] = "torch"
+    # The one that computes its gradients, such as "torch" or "tensorflow". Empty if none was seen.
+    framework: str = "torch"
     torch_threads: int | None = None
     uses_cuda: bool = False
     gpu_uuid: str | None = None

@@ -10,9 +10,9 @@ from typing import TypeVar
 
 import psutil
 
-from stoker.tools.evidence.host import HostEvidence, ProcessHistory, ProcessSample, TreeSample
+from stoker.tools.evidence.job import HostEvidence, ProcessHistory, ProcessSample, TreeSample
 from stoker.tools.job import tree
-from stoker.tools.probe.cpu import cgroup_folders
+from stoker.tools.probe.facts import cgroup_folders
 
 _SHM = "/dev/shm"
 _GAP_S = (0.25, 15.0)
@@ -124,7 +124,7 @@ def busy_seconds(times: object) -> float:
 
 
 def available_memory_bytes(pid: int) -> int:
-    """What is left of the machine's memory, or of the container's limit if that is less."""
+    """Return what is left of the machine's memory, or of the container's limit if less."""
     left = [psutil.virtual_memory().available]
     with suppress(OSError):
         for folder in cgroup_folders("memory", Path(f"/proc/{pid}/cgroup").read_text()):

@@ -1,6 +1,9 @@
-"""Reads the files that the probe writes."""
+"""Makes the folder that the probe writes to, keeps room in it, and reads its records."""
 
-from collections.abc import Iterable
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -12,24 +15,49 @@ from stoker.tools.evidence.processes import ProcessRecord, TrainerRecord, Worker
 from stoker.tools.probe import FAULT_NOTE, LIBRARY_NOTE, PYTHON_NOTE
 from stoker.tools.probe.output import FORMAT
 
+_RESERVE_FILE, _RESERVE_BYTES = "reserve", 4_000_000
 _RECORDS = msgspec.json.Decoder(TrainerRecord | WorkerRecord)
 
 
-class Pulse(msgspec.Struct, frozen=True):
-    """A trainer's live figures."""
+@contextmanager
+def recording_folder(wanted: Path, gaps: list[str]) -> Iterator[Path]:
+    """Make a folder with room in reserve. If `wanted` has none, add a gap that says so."""
+    for place in (wanted, Path("/tmp"), Path("/dev/shm")):
+        scratch = None
+        try:
+            place.mkdir(parents=True, exist_ok=True)
+            scratch = tempfile.TemporaryDirectory(dir=place, ignore_cleanup_errors=True)
+            Path(scratch.name, _RESERVE_FILE).write_bytes(bytes(_RESERVE_BYTES))
+        except OSError as error:
+            gaps.append(_no_room(place, error, "Other nodes may not have been recorded."))
+            if scratch:
+                scratch.cleanup()
+        else:
+            with scratch:
+                yield Path(scratch.name).absolute()
+            return
+    raise StokerError(" ".join(gaps))
 
-    host: str
-    pid: int
-    finished: bool
-    progress: int
-    trains: bool
-    steps: int
-    seconds: float
-    wait_share: float | None
-    reached_limit: bool
-    parked: bool
-    # On another node, once it is told to stop: a file that it or its children are still writing.
-    writing: str | None = None
+
+def free_reserve_if_full(folder: Path) -> str | None:
+    """If the disk has filled up, free the reserve and return a gap that names the disk."""
+    try:
+        (folder / "room").write_bytes(bytes(64_000))
+    except OSError as error:
+        with suppress(OSError):
+            (folder / _RESERVE_FILE).unlink()
+        return _no_room(folder.parent, error, "The job's last steps may not have been recorded.")
+    finally:
+        with suppress(OSError):
+            (folder / "room").unlink()
+    return None
+
+
+def _no_room(place: Path, error: OSError, effect: str) -> str:
+    return (
+        f"Stoker could not write to the disk that holds {place}: {error.strerror}. {effect} "
+        "Make room there, or set XDG_STATE_HOME to another folder."
+    )
 
 
 def decode_record(content: bytes, name: str) -> TrainerRecord | WorkerRecord:
@@ -54,15 +82,16 @@ def _is_consistent(record: TrainerRecord | WorkerRecord) -> bool:
         stacks += [record.anomaly_switch, record.pipeline_stack]
         for ledger in record.ledgers:
             stacks += [sample.stack for sample in ledger.samples]
-            stacks += [ledger.backward_at, ledger.loader.built_at if ledger.loader else ()]
-            if ledger.loader and ledger.loader.tf_data:
-                stacks += [stage.built_at for stage in ledger.loader.tf_data.stages]
+            stacks.append(ledger.backward_at)
+            if loader := ledger.loader:
+                stacks += [loader.built_at, *(stage.built_at for stage in loader.stages)]
+                stacks += [s.built_at for s in loader.tf_data.stages] if loader.tf_data else []
     numbers = set().union(*stacks)
     return not numbers or 0 <= min(numbers) <= max(numbers) < len(record.frames)
 
 
 def gather(records: Iterable[ProcessRecord], folders: Iterable[Path] = ()) -> Recording:
-    """Merges records, and the notes in `folders`. Of a process's copies, the latest counts."""
+    """Merge records, and the notes in `folders`. Of a process's copies, the latest counts."""
     latest = {
         (record.host, record.pid_space, record.pid, getattr(record, "rank", None)): record
         for record in sorted(records, key=lambda record: record.written_unix_s)
@@ -85,7 +114,7 @@ def gather(records: Iterable[ProcessRecord], folders: Iterable[Path] = ()) -> Re
 
 
 def _with_workers_imports(trainer: TrainerRecord, workers: list[WorkerRecord]) -> TrainerRecord:
-    """A data set may import its client only once it runs in a worker."""
+    """Credit a trainer with its workers' Kafka client, which only they may have imported."""
     pids = {pid for ledger in trainer.ledgers for pid in ledger.worker_pids}
     if any(w.imports_kafka and w.host == trainer.host and w.pid in pids for w in workers):
         return replace(trainer, imports_kafka=True)
@@ -93,7 +122,7 @@ def _with_workers_imports(trainer: TrainerRecord, workers: list[WorkerRecord]) -
 
 
 def read_records(folder: Path) -> dict[Path, TrainerRecord | WorkerRecord]:
-    """The records of a job that is being watched. An odd file must not end the watch."""
+    """Return the records in a folder, passing over odd files, which must not end a watch."""
     records = {}
     for path in folder.glob("*.json"):
         try:
@@ -103,11 +132,40 @@ def read_records(folder: Path) -> dict[Path, TrainerRecord | WorkerRecord]:
     return records
 
 
-def read_pulses(folder: Path) -> dict[str, Pulse]:
-    pulses = {}
-    for path in folder.glob("*.pulse"):
-        try:
-            pulses[path.stem] = msgspec.json.decode(path.read_bytes(), type=Pulse)
-        except (OSError, msgspec.DecodeError):  # caught in the middle of a write
-            continue
-    return pulses
+def final_recording(folder: Path) -> Recording:
+    """Return an ended job's recording, with the workers of its unsharded tf.data services.
+
+    Only a dispatcher that the job got batches from is asked, and each only once.
+    """
+    recording = gather(read_records(folder).values(), [folder])
+    addresses = {
+        address for trainer in recording.trainers for address in _unsharded_services(trainer)
+    }
+    counts = {address: count for address in addresses if (count := _live_workers(address))}
+    trainers = [
+        replace(trainer, service_workers={**trainer.service_workers, **counts})
+        for trainer in recording.trainers
+    ]
+    return replace(recording, trainers=trainers)
+
+
+def _unsharded_services(trainer: TrainerRecord) -> list[str]:
+    pipelines = [each.loader.tf_data for each in trainer.ledgers if each.loader and each.batches]
+    return [
+        each.service.address
+        for each in pipelines
+        if each and each.service and each.service.sharding == "OFF"
+        # On another host, the same name may be another machine's.
+        if trainer.host == os.uname().nodename
+    ]
+
+
+def _live_workers(address: str) -> int | None:
+    """Return how many of a service's workers answer. None if it has ended, or without gRPC."""
+    with suppress(ImportError, StokerError):
+        from stoker.tools.streams.service import survey
+
+        if address.startswith("grpc://"):
+            workers = survey(address.removeprefix("grpc://"), None)
+            return sum(worker.tasks is not None for worker in workers)
+    return None

@@ -11,27 +11,23 @@ from pathlib import Path
 from typing import Literal
 
 from stoker.tools.evidence.job import JobEvidence, Launch, Silence
-from stoker.tools.gpu.matching import job_devices
-from stoker.tools.gpu.sampler import GpuSampler
+from stoker.tools.gpu.sampler import GpuSampler, job_devices
 from stoker.tools.job import tree
 from stoker.tools.job.command import Command, LaunchError
+from stoker.tools.job.heartbeats import Heartbeat, HeartbeatMonitor
 from stoker.tools.job.host import HostSampler
-from stoker.tools.job.pulses import Pulses
-from stoker.tools.job.recording import Pulse, gather, read_records
-from stoker.tools.job.room import free_reserve_if_full
-from stoker.tools.job.services import with_service_workers
-from stoker.tools.job.signals import SignalRelay
-from stoker.tools.job.stopping import Stop
+from stoker.tools.job.recording import final_recording, free_reserve_if_full
+from stoker.tools.job.stopping import JobStopper, SignalRelay
 from stoker.tools.probe.output import CONTROL_FILE
 from stoker.tools.probe.stacks import as_text
 
 _POLL_S = 0.1
-_PULSE_GAP_S = 0.25
+_HEARTBEAT_GAP_S = 0.25
 # Python's own helpers, such as its resource tracker, end a moment after the job.
 _LINGERING_S = 1
 _ROOM_CHECK_GAP_S = 30
 # A shell dies of Ctrl+C at once, while its trainer may still save, and write its last record.
-_LAST_WORDS_S = 30
+_LAST_RECORD_S = 30
 _OUTPUT_TAIL_BYTES = 4000
 
 Ending = Literal["exit", "limit", "interrupt"]
@@ -46,7 +42,7 @@ class Limits:
     kills_outright: bool = False
 
     def may_end_job(self, shares_terminal: bool) -> bool:
-        """Without a limit, the job on the user's terminal is their real one, and is left alone."""
+        """Return whether Stoker may end the job. One on a terminal with no limit is left alone."""
         return bool(self.seconds or self.steps or not shares_terminal)
 
 
@@ -54,7 +50,7 @@ class Limits:
 class Observer:
     """What the watch tells its caller, and asks of the caller's rules."""
 
-    on_pulses: Callable[[float, Sequence[Pulse]], None]
+    on_heartbeats: Callable[[float, Sequence[Heartbeat]], None]
     report_if_hung: Callable[[Silence], bool]
     is_saving: Callable[[Silence], bool]
     cancelled: threading.Event
@@ -65,13 +61,9 @@ class Observer:
 
 
 def watch(
-    command: Command,
-    limits: Limits,
-    observer: Observer,
-    folder: Path,
-    shares_terminal: bool,
+    command: Command, limits: Limits, observer: Observer, folder: Path, shares_terminal: bool
 ) -> JobEvidence:
-    """The probe writes to `folder`, best on a file system that the job's other nodes can reach."""
+    """Run and measure a command. `folder` takes the probe's files, from other nodes too."""
     with ExitStack() as stack:
         (folder / CONTROL_FILE).write_text(f"{os.uname().nodename}\n")
         gpus = stack.enter_context(GpuSampler())
@@ -91,8 +83,8 @@ def watch(
         except OSError as error:
             raise LaunchError(command, error) from error
         run = _Run(job, folder, limits, observer, relay)
-        ended_by = run.to_its_end()
-        recording = with_service_workers(gather(read_records(folder).values(), [folder]))
+        ended_by = run.watch_to_end()
+        recording = final_recording(folder)
         uuids = [trainer.gpu_uuid for trainer in recording.trainers if trainer.gpu_uuid]
         tail = None
         if log:
@@ -112,58 +104,57 @@ def watch(
             ),
             host=run.host.evidence(),
             gpus=job_devices(gpus.evidence(), uuids, run.tree.seen_pids),
-            silence=run.pulses.silence,
+            silence=run.heartbeats.silence,
             gaps=run.gaps,
         )
 
 
+@dataclass
 class _Run:
-    def __init__(
-        self,
-        job: subprocess.Popen[bytes],
-        folder: Path,
-        limits: Limits,
-        observer: Observer,
-        relay: SignalRelay | None,
-    ) -> None:
-        self.tree = tree.ProcessTree(job.pid)
+    """Polls a launched job until it ends or reaches a limit, and keeps what was seen."""
+
+    job: subprocess.Popen[bytes]
+    folder: Path
+    limits: Limits
+    observer: Observer
+    relay: SignalRelay | None
+
+    def __post_init__(self) -> None:
+        self.tree = tree.ProcessTree(self.job.pid)
         self.host = HostSampler(self.tree)
-        self.pulses = Pulses(folder)
+        self.heartbeats = HeartbeatMonitor(self.folder)
         self.seconds = 0.0
         self.exit_status: int | None = None
         self.gaps: list[str] = []
-        self._job = job
-        self._folder = folder
-        self._limits = limits
-        self._observer = observer
-        self._relay = relay
-        self._may_end = limits.may_end_job(shares_terminal=relay is not None)
+        self._may_end = self.limits.may_end_job(shares_terminal=self.relay is not None)
         self._started_s = time.monotonic()
         self._next_search_s = self._next_room_check_s = 0.5
-        self._next_pulses_s = 0.0
+        self._next_heartbeats_s = 0.0
 
-    def to_its_end(self) -> Ending:
+    def watch_to_end(self) -> Ending:
         try:
-            self._observer.on_start(self._job.pid)
-            ended_by = self._watch()
+            self.observer.on_start(self.job.pid)
+            ended_by = self._poll()
         except BaseException:
             if self._may_end:
                 self._end_everything()
             raise
         self.seconds = time.monotonic() - self._started_s
-        self.pulses.read()
-        if self._job.returncode is None:
+        self.heartbeats.read()
+        if self.job.returncode is None:
             self._end_everything()
             return ended_by
-        status = self._job.returncode
+        status = self.job.returncode
         self.exit_status = status if status >= 0 else 128 - status
         if not status:
-            self.pulses.end_silence()
-        if self._relay:
-            self._relay.relay(self._job)
-        interrupted = self._relay is not None and self._relay.interrupted
-        if self._relay and self._relay.reached_everyone and (status or interrupted):
-            tree.wait_for_end(self._trainer_processes(), _LAST_WORDS_S)
+            self.heartbeats.end_silence()
+        if self.relay:
+            self.relay.relay(self.job)
+        interrupted = self.relay is not None and self.relay.interrupted
+        if self.relay and self.relay.reached_everyone and (status or interrupted):
+            members = self.tree.members_and_strays(self.folder)
+            trainers = [each for each in members if each.pid in self.heartbeats.pids]
+            tree.wait_for_end(trainers, _LAST_RECORD_S)
         if self._may_end and (status or interrupted):
             self._end_everything()
         elif left := self._pythons_left_running():
@@ -173,53 +164,54 @@ class _Run:
             )
         return "interrupt" if interrupted else "exit"
 
-    def _watch(self) -> Ending:
+    def _poll(self) -> Ending:
         while True:
             with self._failure_as_gap():
                 self.host.sample_if_due()
             time.sleep(_POLL_S)
-            if self._job.poll() is not None:
+            if self.job.poll() is not None:
                 return "exit"
-            if self._relay:
-                self._relay.relay(self._job)
+            if self.relay:
+                self.relay.relay(self.job)
             elapsed_s = time.monotonic() - self._started_s
-            if self._observer.cancelled.is_set():
+            if self.observer.cancelled.is_set():
                 return "interrupt"
-            if self._limits.seconds and elapsed_s >= self._limits.seconds:
+            if self.limits.seconds and elapsed_s >= self.limits.seconds:
                 return "limit"
-            if elapsed_s >= self._next_pulses_s:
-                self._next_pulses_s = elapsed_s + _PULSE_GAP_S
-                running = self.pulses.read()
+            if elapsed_s >= self._next_heartbeats_s:
+                self._next_heartbeats_s = elapsed_s + _HEARTBEAT_GAP_S
+                running = self.heartbeats.read()
                 with self._failure_as_gap():
                     self._follow(elapsed_s, running)
                 # A launcher may have looked at the data before it started the ranks.
-                training = [pulse for pulse in running if pulse.trains] or running
-                if training and all(pulse.reached_limit for pulse in training):
+                training = [heartbeat for heartbeat in running if heartbeat.trains] or running
+                if training and all(heartbeat.reached_limit for heartbeat in training):
                     return "limit"
 
-    def _follow(self, elapsed_s: float, running: Sequence[Pulse]) -> None:
+    def _follow(self, elapsed_s: float, running: Sequence[Heartbeat]) -> None:
         # Until the trainers are known, look for them outside the command's own tree too.
         if elapsed_s >= self._next_search_s:
             self._next_search_s = 1.5 * elapsed_s
-            if not running or any(pulse.pid not in self.tree.seen_pids for pulse in running):
-                self._everyone()
+            if not running or any(
+                heartbeat.pid not in self.tree.seen_pids for heartbeat in running
+            ):
+                self.tree.members_and_strays(self.folder)
         # This check writes to the disk, so it grows as rare as the probe's own writing does.
         if elapsed_s >= self._next_room_check_s:
             self._next_room_check_s = elapsed_s + min(elapsed_s / 20, _ROOM_CHECK_GAP_S)
-            if (gap := free_reserve_if_full(self._folder)) and gap not in self.gaps:
+            if (gap := free_reserve_if_full(self.folder)) and gap not in self.gaps:
                 self.gaps.append(gap)
-        self._observer.on_pulses(elapsed_s, running)
-        self.pulses.check_for_silence(
-            self._limits.hang_after_s, self._everyone, self._observer.report_if_hung
-        )
+        self.observer.on_heartbeats(elapsed_s, running)
+        hang_after_s, report_if_hung = self.limits.hang_after_s, self.observer.report_if_hung
+        self.heartbeats.check_for_silence(hang_after_s, self.tree, report_if_hung)
 
     @contextmanager
     def _failure_as_gap(self) -> Iterator[None]:
-        """A full disk, a closed terminal or a bug in Stoker must not end a job that it wraps."""
+        """Turn an error, such as a full disk, into a gap: it must not end a job on a terminal."""
         try:
             yield
         except Exception as error:
-            if self._relay is None:
+            if self.relay is None:
                 raise
             if not self.gaps:
                 self.gaps.append(
@@ -227,11 +219,9 @@ class _Run:
                 )
 
     def _end_everything(self) -> None:
-        observer = self._observer
-        stop = Stop(
-            self._folder, self.pulses, self._everyone, observer.is_saving, observer.on_waiting
-        )
-        if self._limits.kills_outright:
+        observer = self.observer
+        stop = JobStopper(self.tree, self.heartbeats, observer.is_saving, observer.on_waiting)
+        if self.limits.kills_outright:
             stop.end_trial()
         elif cut := stop.end_job():
             self.gaps.append(
@@ -239,16 +229,11 @@ class _Run:
                 f"{as_text(', '.join(cut))}."
             )
         with suppress(subprocess.TimeoutExpired):
-            self._job.wait(1)
+            self.job.wait(1)
 
     def _pythons_left_running(self) -> str:
-        left = self._everyone()
+        left = self.tree.members_and_strays(self.folder)
         tree.wait_for_end(left, _LINGERING_S)
-        pythons = [each for each in tree.alive(left) if "python" in "".join(tree.names([each]))]
+        names = tree.call_each(tree.alive(left), tree.Process.name)
+        pythons = [process for process, name in names.items() if "python" in name]
         return ", ".join(str(process.pid) for process in pythons[:8])
-
-    def _everyone(self) -> list[tree.Process]:
-        return self.tree.members_and_strays(self._folder)
-
-    def _trainer_processes(self) -> list[tree.Process]:
-        return [process for process in self._everyone() if process.pid in self.pulses.pids]

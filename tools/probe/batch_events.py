@@ -7,9 +7,8 @@ from threading import get_ident
 from time import perf_counter
 from typing import Any
 
-from .fetching import Fetches
-from .lifecycle import lifecycle
-from .process import Trainer, Worker
+from .ledger import Fetches
+from .process import Trainer, Worker, lifecycle
 
 # Between note_worker_info and the job's call stand `safely` and the wrapper.
 _CALLER_DEPTH = 3
@@ -50,7 +49,7 @@ def _fetches() -> Fetches | None:
 
 
 def begin_pinning(*_: Any) -> Any:
-    """Times the pinning thread. The training thread's own pinning shows in its samples."""
+    """Start timing the pinning thread. The training thread's own pinning shows in its samples."""
     trainer = lifecycle.process
     if not isinstance(trainer, Trainer) or trainer.clocks.ident == get_ident():
         return None

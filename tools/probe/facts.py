@@ -1,4 +1,4 @@
-"""What a training process is: its rank, its threads and the debug modes that it has on."""
+"""Reads facts about a process: its rank, threads, debug modes, CPU times and CPU limits."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from . import cpu, stacks
+from . import stacks
 
 # Launchers that may run before torch.distributed is set up, or without it.
 _RANK_VARIABLES = (
@@ -31,14 +31,14 @@ service_workers: Counter[str] = Counter()
 
 
 def distributed() -> Any:
-    """torch.distributed, if this process has peers."""
+    """Return torch.distributed if this process has peers, or else None."""
     module = sys.modules.get("torch.distributed")
     ready = module and module.is_available() and module.is_initialized()
     return module if module and ready and module.get_world_size() > 1 else None
 
 
 def describe_process(framework: str) -> dict[str, Any]:
-    """Called on the training thread: torch keeps its thread count for each thread."""
+    """Return the rank and framework. Call on the training thread: torch's count is per thread."""
     group = distributed()
     rank, world_size = (
         (group.get_rank(), group.get_world_size()) if group else rank_from_launcher(os.environ)
@@ -54,17 +54,18 @@ def describe_process(framework: str) -> dict[str, Any]:
 
 
 def job_key() -> str:
+    """Return a digest that all ranks of one launch share."""
     words = [*sys.argv[:1], *(os.environ.get(name, "") for name in _LAUNCH_VARIABLES)]
     return f"{zlib.crc32(ascii([os.path.basename(word) for word in words]).encode()):x}"
 
 
 def pid_space() -> str:
-    """Returns when this container's first process started, in the kernel's ticks."""
-    return "".join(cpu.read_text("/proc/1/stat").rpartition(") ")[2].split()[19:20])
+    """Return when this container's first process started, in the kernel's ticks."""
+    return "".join(stat_fields("/proc/1")[19:20])
 
 
 def _has_accelerator() -> bool:
-    """Reads what is already set up, as asking would set it up. JAX jobs read tf.data too."""
+    """Return whether TensorFlow or JAX has already set up a device. Asking would set it up."""
     context = getattr(sys.modules.get("tensorflow.python.eager.context"), "_context", None)
     kinds = [device.device_type for device in getattr(context, "_logical_devices", None) or ()]
     kinds += getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", ())
@@ -72,11 +73,11 @@ def _has_accelerator() -> bool:
 
 
 def pipeline_stack() -> stacks.Stack:
-    """That of a thread in which tf.data runs a py_function or a generator."""
+    """Return the stack of a thread in which tf.data runs a py_function or a generator."""
     if "tensorflow" in sys.modules:
-        for sighting in stacks.sight_threads():
-            if any(code.co_filename.endswith("/ops/script_ops.py") for code, _ in sighting):
-                return stacks.number(sighting)
+        for raw_stack in stacks.capture_threads():
+            if any(code.co_filename.endswith("/ops/script_ops.py") for code, _ in raw_stack):
+                return stacks.number(raw_stack)
     return ()
 
 
@@ -113,10 +114,78 @@ def compiles_backward() -> bool:
 
 
 def is_saving_in_background() -> bool:
-    """Sees a save that has no file open: one that has yet to open it, or writes to a bucket."""
+    """Return whether any thread is saving a checkpoint, even one that has no file open."""
     return any(
         saver in code.co_filename
         for thread in threading.enumerate()
-        for code, _ in stacks.sight_thread(thread.ident or 0)
+        for code, _ in stacks.capture_thread(thread.ident or 0)
         for saver in _SAVERS
     )
+
+
+def stat_fields(folder: str) -> list[str]:
+    """Return the fields of `stat` in a task's /proc folder, from its state on."""
+    return read_text(f"{folder}/stat").rpartition(") ")[2].split()
+
+
+def scheduler_times_s(folder: str) -> tuple[float, float] | None:
+    """Return how long the task in a /proc folder has run, and has queued for a CPU."""
+    fields = read_text(f"{folder}/schedstat").split()
+    return (int(fields[0]) / 1e9, int(fields[1]) / 1e9) if fields else None
+
+
+def thread_folders() -> list[str]:
+    """Return the /proc folder of each of this process's threads."""
+    try:
+        return [f"/proc/self/task/{name}" for name in os.listdir("/proc/self/task")]
+    except OSError:
+        return []
+
+
+def cpu_limits(pid: int, variables: Mapping[str, str]) -> dict[str, Any]:
+    slurm_cpus = variables.get("SLURM_CPUS_PER_TASK", "")
+    affinity = getattr(os, "sched_getaffinity", None)
+    return {
+        "machine_cores": os.cpu_count() or 1,
+        "allowed_cpus": sorted(affinity(pid)) if affinity else None,
+        "quota_cores": quota_cores(read_text(f"/proc/{pid}/cgroup")),
+        "under_slurm": "SLURM_JOB_ID" in variables,
+        "slurm_cpus_per_task": int(slurm_cpus) if slurm_cpus.isdigit() else None,
+    }
+
+
+def cgroup_folders(controller: str, membership: str, root: str = "/sys/fs/cgroup") -> list[str]:
+    """Return the cgroup folders, v1 or v2, that limit a process: its own and every parent's."""
+    folders = []
+    for entry in membership.splitlines():
+        _, controllers, path = entry.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        mount = os.path.join(root, controller if controllers else "")
+        parts = [part for part in path.split("/") if part]
+        folders += [os.path.join(mount, *parts[:depth]) for depth in range(len(parts) + 1)]
+    return folders
+
+
+def quota_cores(membership: str, root: str = "/sys/fs/cgroup") -> float | None:
+    quotas = []
+    for folder in cgroup_folders("cpu", membership, root):
+        fields = read_text(f"{folder}/cpu.max").split() or [
+            read_text(f"{folder}/cpu.cfs_quota_us").strip(),
+            read_text(f"{folder}/cpu.cfs_period_us"),
+        ]
+        if fields[0].isdigit():
+            quotas.append(int(fields[0]) / int(fields[1]))
+    return min(quotas, default=None)
+
+
+def read_text(path: str) -> str:
+    """Return a file's start, or "" if unreadable. No descriptor is kept: jobs run short."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.fsdecode(os.read(descriptor, 4096))
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return ""

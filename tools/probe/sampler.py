@@ -1,4 +1,4 @@
-"""Samples one thread's stack from another thread.
+"""Samples one thread's stack and clocks from another thread.
 
 A plain sampling thread gets the GIL mostly when native code lets go of it, and so misses Python
 code. This one shortens the interpreter's switch interval just before each sample, which makes the
@@ -8,15 +8,18 @@ job hand over the GIL wherever it is. Unlike a signal, that interrupts no system
 from __future__ import annotations
 
 import _thread
+import os
 import random
 import signal
 import sys
+import threading
+import time
 from collections.abc import Callable
 from time import perf_counter
 
 from . import stacks
-from .cpu import ThreadClocks
-from .guard import safely
+from .facts import scheduler_times_s, stat_fields
+from .hooks import safely
 
 _QUICK_SWITCH_S = 0.00005
 # The thread wakes this early, as getting the GIL can take the usual 5 ms switch interval.
@@ -24,16 +27,74 @@ _LEAD_S = 0.006
 _FIRST_GAP_S = 0.004
 _LAST_GAP_S = 0.2
 _SETTLING_S = 60
+# A running thread stands still for about this long while it hands over the GIL.
+_HAND_OVER_S = 0.0003
+
+
+class ThreadClocks:
+    """The CPU clocks of the thread that makes this. Any thread may read them."""
+
+    def __init__(self) -> None:
+        self.feeds_gpu = False
+        self.ident = threading.get_ident()
+        self._task = f"/proc/{os.getpid()}/task/{threading.get_native_id()}"
+        self._cpu_clock = None
+        if hasattr(time, "pthread_getcpuclockid"):
+            self._cpu_clock = time.pthread_getcpuclockid(self.ident)
+        self.mark()
+
+    def mark(self) -> None:
+        self._mark = (perf_counter(), self.cpu_s())
+
+    def is_blocked(self) -> bool:
+        """Return whether the thread sleeps. A busy one is spared /proc, which costs it the GIL."""
+        (marked_s, marked_cpu_s), cpu_s = self._mark, self.cpu_s()
+        elapsed_s = perf_counter() - marked_s
+        if (
+            cpu_s
+            and marked_cpu_s
+            and cpu_s - marked_cpu_s > max(elapsed_s - _HAND_OVER_S, 0.8 * elapsed_s)
+        ):
+            return False
+        # Reading lets go of the GIL, so a thread that only waited for the GIL reads as running.
+        return stat_fields(self._task)[:1] in (["S"], ["D"])
+
+    def cpu_s(self) -> float | None:
+        try:
+            return None if self._cpu_clock is None else time.clock_gettime(self._cpu_clock)
+        except OSError:  # the thread has ended
+            return None
+
+    def read(self) -> tuple[float, float, float, float | None]:
+        """Return seconds of wall time, thread CPU, process CPU and queueing. Call on the thread."""
+        _, delay_s = scheduler_times_s(self._task) or (None, None)
+        return perf_counter(), time.thread_time(), time.process_time(), delay_s
+
+
+class CpuUse:
+    """Sums the differences between pairs of `ThreadClocks` readings."""
+
+    def __init__(self) -> None:
+        self._sums: list[float | None] = [0.0, 0.0, 0.0, 0.0]
+
+    def add(self, start: tuple[float | None, ...], end: tuple[float | None, ...]) -> None:
+        self._sums = [
+            None if total is None or first is None or last is None else total + last - first
+            for total, first, last in zip(self._sums, start, end)
+        ]
+
+    def as_json(self) -> dict[str, float | None]:
+        return dict(zip(("wall_s", "thread_s", "process_s", "queued_s"), self._sums))
 
 
 class Sampler:
-    """Samples often while the job is young, then five times a second."""
+    """A thread that samples often while the job is young, then five times a second."""
 
     def __init__(
         self,
         clocks: ThreadClocks,
         started_s: float,
-        on_sample: Callable[[stacks.Sighting, float], None],
+        on_sample: Callable[[stacks.RawStack, float], None],
         on_tick: Callable[[], None],
     ) -> None:
         self._clocks = clocks
@@ -78,10 +139,10 @@ class Sampler:
         try:
             if self._stopped_by(due_s):
                 return False
-            sighting = stacks.sight_thread(self._clocks.ident)
+            raw_stack = stacks.capture_thread(self._clocks.ident)
             # Native code that holds the GIL delays the sample, and owns the delay.
             weight_s = mean_gap_s + max(perf_counter() - due_s, 0)
-            self._on_sample(sighting, weight_s)
+            self._on_sample(raw_stack, weight_s)
         finally:
             if sys.getswitchinterval() == quick_s:
                 sys.setswitchinterval(usual_s)

@@ -17,8 +17,7 @@ from msgspec.structs import replace
 
 from stoker.tools.children import Cancelled, Child, Died
 from stoker.tools.errors import StokerError
-from stoker.tools.evidence.gpu import GpuEvidence
-from stoker.tools.evidence.job import JobEvidence, Recording
+from stoker.tools.evidence.job import GpuEvidence, JobEvidence, Recording
 from stoker.tools.evidence.readings import LogColumns, Readings
 from stoker.tools.readers.content import UnknownKind
 from stoker.tools.readers.listing import MAX_DEPTH, Entry, entries_of, with_exports_joined

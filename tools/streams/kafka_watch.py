@@ -22,7 +22,7 @@ from confluent_kafka import (
 )
 
 from stoker.tools.errors import StokerError
-from stoker.tools.evidence.kafka import Offsets, Reading, TopicEvidence
+from stoker.tools.evidence.streams import Offsets, Reading, TopicEvidence
 from stoker.tools.streams.kafka_settings import Address, Properties
 
 # Together these keep any error within 15 s.

@@ -11,7 +11,7 @@ import msgspec
 
 from stoker.tools.datasets.delta.places import GROWTH_COMMITS, Place
 from stoker.tools.errors import StokerError
-from stoker.tools.evidence.delta import Growth
+from stoker.tools.evidence.dataset import Growth
 
 _COMMIT = re.compile(r"(\d{20})\.json")
 # In one file, in numbered parts, or named by a UUID and pointing to sidecars.

@@ -16,8 +16,15 @@ from stoker.tools.datasets.metering import LimitedFile, LimitReached
 from stoker.tools.datasets.pairing import grouped
 from stoker.tools.datasets.store import Damaged, Store, reading
 from stoker.tools.errors import StokerError, require
-from stoker.tools.evidence.dataset import Damage
-from stoker.tools.evidence.delta import DELTA_LAKE, SMALL_FILE_BYTES, LiveFiles, Partitions, Scan
+from stoker.tools.evidence.dataset import (
+    DELTA_LAKE,
+    SMALL_FILE_BYTES,
+    Damage,
+    LiveFiles,
+    Partitions,
+    Scan,
+)
+from stoker.tools.evidence.delta import SMALL_FILE_BYTES
 from stoker.tools.storage.objects import CapReached, NotFound
 
 # With only these, the live files hold exactly the table's rows, under the table's names.

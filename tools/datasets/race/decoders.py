@@ -38,8 +38,14 @@ from stoker.tools.datasets.recognition import Selection
 from stoker.tools.datasets.store import Damaged, Store, reading
 from stoker.tools.datasets.supervision import RaceRequest
 from stoker.tools.errors import StokerError
-from stoker.tools.evidence.dataset import DatasetEvidence
-from stoker.tools.evidence.decoders import Contender, DecoderRaceEvidence, LeftOut, Pace
+from stoker.tools.evidence.dataset import (
+    Contender,
+    DatasetEvidence,
+    DecoderRaceEvidence,
+    LeftOut,
+    Pace,
+)
+from stoker.tools.evidence.decoders import Pace
 from stoker.tools.storage.objects import CapReached
 
 ROUNDS = 5

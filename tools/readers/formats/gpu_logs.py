@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from stoker.tools.evidence.gpu import GpuEvidence, GpuRecord
-from stoker.tools.evidence.job import JobEvidence
+from stoker.tools.evidence.job import GpuEvidence, GpuRecord, JobEvidence
 from stoker.tools.evidence.readings import GpuLog, Readings
 from stoker.tools.readers.content import NUMBER, Document, number
 from stoker.tools.readers.formats import evidence_of, reads
