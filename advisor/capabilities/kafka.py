@@ -7,7 +7,7 @@ import msgspec
 
 from stoker.advisor.capabilities.base import Context, Progress
 from stoker.advisor.capabilities.catalog.streams import StreamArguments
-from stoker.advisor.diagnosis.job import JobProfile
+from stoker.advisor.diagnosis.profile import JobProfile
 from stoker.advisor.folders import data_folder
 from stoker.advisor.report import saved
 from stoker.advisor.report.schema import Report

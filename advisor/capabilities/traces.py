@@ -5,7 +5,7 @@ from pathlib import Path
 
 from stoker.advisor.capabilities.base import Context, Progress
 from stoker.advisor.capabilities.catalog.traces import TraceArguments
-from stoker.advisor.diagnosis.trace_figures import describe
+from stoker.advisor.diagnosis.timelines import describe
 from stoker.advisor.report.schema import Report, Source
 from stoker.advisor.units import duration
 from stoker.tools.errors import StokerError, UsageError

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from stoker.advisor import demo as demo_package
 from stoker.advisor.capabilities.base import Arguments, Context, Progress
 from stoker.advisor.capabilities.catalog.tuning import ApplyArguments, TuneArguments
-from stoker.advisor.diagnosis.job import JobProfile
 from stoker.advisor.diagnosis.judge import judge_profile
-from stoker.advisor.diagnosis.libraries.dali_adoption import after_tuning
 from stoker.advisor.diagnosis.predictions import with_proven
+from stoker.advisor.diagnosis.profile import JobProfile
+from stoker.advisor.diagnosis.rules.gpu_preprocessing import after_tuning
 from stoker.advisor.judging.fixes import Need
 from stoker.advisor.report import saved
 from stoker.advisor.report.saved import proven_diff

@@ -1,20 +1,40 @@
-"""On a GPU the training thread only queues work, so its time is lost only while the GPU idles."""
+"""The time that a step loses on a GPU, which is only the time for which the GPU idles.
+
+A trace shows that directly. Otherwise it comes from the probe's CUDA events, or from NVML.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 from stoker.advisor.diagnosis import parts as kinds
-from stoker.advisor.diagnosis.parts import Parts, split_phases, usual_kind
-from stoker.advisor.diagnosis.places import Tally
+from stoker.advisor.diagnosis.parts import BY_ACTIVITY, MODEL_WORK, Kind, Parts, usual_kind
+from stoker.advisor.diagnosis.stacks import Activity, Tally, activity_of
 from stoker.tools.evidence.processes import Ledger, TrainerRecord
-from stoker.tools.evidence.stacks import users_frame
+from stoker.tools.evidence.stacks import Stack, users_frame
+from stoker.tools.evidence.timeline import Timeline
 
 # NVML's utilization is an average over windows of up to a second.
 _UTILIZATION_ERROR = 0.1
 _WAITS = ("wait", "restart")
 
+_BLOCKING = {"wait": kinds.WAIT, "upload": kinds.COPY, "sync": kinds.SYNCS}
 
-def on_device_clock(trainer: TrainerRecord, ledger: Ledger, on_thread: dict[str, Parts]) -> Parts:
+# A TensorFlow step is one graph, and its other parts call for advice of their own.
+MODEL = Kind("running the model", "compute")
+SENDING = Kind("sending data to the GPU", "input")
+DISPATCHING = Kind("dispatching operations", "host")
+BETWEEN_OPERATIONS = Kind("code between operations", "host")
+_IN_TENSORFLOW = {
+    kinds.FORWARD: MODEL,
+    kinds.COPY: SENDING,
+    kinds.LAUNCHES: DISPATCHING,
+    kinds.OWN_CODE: BETWEEN_OPERATIONS,
+}
+
+
+def on_device_clock(
+    trainer: TrainerRecord, ledger: Ledger, on_thread: dict[str, Parts], idle: dict[str, Parts]
+) -> Parts:
     """Splits the device's time into waits, copies, idle time by the host's line, and its work."""
     exposed: Parts = defaultdict(Tally)
     detail_scale = (ledger.steps or 0) / (ledger.detailed_steps or 1)
@@ -25,7 +45,6 @@ def on_device_clock(trainer: TrainerRecord, ledger: Ledger, on_thread: dict[str,
     for phase in _WAITS:
         _spread(exposed, usual_kind(phase), on_thread.get(phase, {}), ledger.lost_s(phase))
     left_s = max(ledger.total_s - sum(tally.seconds for tally in exposed.values()), 0)
-    idle = split_phases(trainer, ledger, trains=True, while_idle=True)
     idle_s = {
         phase: sum(tally.seconds for tally in parts.values())
         for phase, parts in idle.items()
@@ -74,7 +93,7 @@ def moved(
 
 
 def within_utilization(parts: Parts, busy_share: float | None) -> Parts:
-    """For want of the device's clock: no more can be lost than the time that NVML saw it idle."""
+    """Returns the parts with no more lost than NVML saw the GPU idle, for want of its clock."""
     total_s = sum(tally.seconds for tally in parts.values())
     losses = [kind for kind in parts if kind.group in ("input", "host") and kind != kinds.SYNCS]
     lost_s = sum(parts[kind].seconds for kind in losses)
@@ -99,3 +118,44 @@ def with_launch_gaps(parts: Parts, busy_share: float) -> Parts:
     return moved(
         parts, [kinds.LAUNCHES], kinds.OTHER_COMPUTE, -gaps_s - parts[kinds.COLLECTIVES].seconds
     )
+
+
+def split_trace(trainer: TrainerRecord, timeline: Timeline) -> tuple[Parts, Parts]:
+    """Returns the training thread's parts, and the step's, where what a GPU hid is compute."""
+    thread: Parts = defaultdict(Tally)
+    step: Parts = defaultdict(Tally)
+    for time in (time for ledger in trainer.ledgers for time in ledger.traced):
+        stack = trainer.resolve(time.stack)
+        frame = users_frame(stack)
+        kind = _traced_kind(time.phase, stack, trainer.uses_cuda, timeline.loader is not None)
+        thread[kind].add(frame, time.seconds)
+        is_model = kind.group == "compute"
+        idle_kind = kinds.LAUNCHES if is_model and trainer.uses_cuda else kind
+        step[idle_kind].add(frame, time.idle_s)
+        # These two are the device's. The host's line is theirs only if it was waiting for them.
+        step[kinds.COLLECTIVES].add(frame if kind == kinds.COLLECTIVES else None, time.collective_s)
+        step[kinds.COPY].add(frame if kind == kinds.COPY else None, time.upload_s)
+        if trainer.uses_cuda:
+            working_s = time.seconds - time.idle_s - time.collective_s - time.upload_s
+            step[kinds.DEVICE_WORK].add(None, max(working_s, 0))
+    if trainer.framework == "tensorflow":
+        return _renamed(thread), _renamed(step)
+    return thread, step
+
+
+def _renamed(parts: Parts) -> Parts:
+    return defaultdict(Tally, {_IN_TENSORFLOW.get(kind, kind): parts[kind] for kind in parts})
+
+
+def _traced_kind(phase: str, stack: Stack, on_gpu: bool, sees_loader: bool) -> Kind:
+    activity = activity_of(stack, True, on_gpu)
+    if phase != "wait" and activity is Activity.CHECKPOINT:
+        return kinds.CHECKPOINTS  # with the copies from the device that saving makes
+    if phase in _BLOCKING or phase == "reduce":
+        return _BLOCKING.get(phase, kinds.COLLECTIVES)
+    # On a GPU the host only queues a collective, whose cost shows on the device.
+    if activity in BY_ACTIVITY and not (on_gpu and activity is Activity.COLLECTIVE):
+        return BY_ACTIVITY[activity]
+    if phase != "between" or activity in MODEL_WORK:
+        return usual_kind(phase)
+    return kinds.OWN_CODE if sees_loader else kinds.UNEXPLAINED

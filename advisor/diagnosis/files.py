@@ -3,16 +3,15 @@
 import statistics
 from collections.abc import Iterator
 
-import msgspec
-
-from stoker.advisor.diagnosis.job import JobProfile
+from stoker.advisor.diagnosis.profile import JobProfile
 from stoker.advisor.diagnosis.rank import MIN_STEPS
 from stoker.advisor.judging.fixes import FixKind
 from stoker.advisor.judging.judge import NOTABLE_SHARE
-from stoker.advisor.report.schema import Location, PlanItem, Steps, Verdict
+from stoker.advisor.report.schema import PlanItem, Steps, Verdict
+from stoker.advisor.report.storage import Storage, StorageTest
 from stoker.advisor.units import counted, duration, size
 from stoker.tools.evidence.job import JobEvidence
-from stoker.tools.evidence.readings import CodeLine, Pace, Readings
+from stoker.tools.evidence.readings import Pace, Readings
 
 # Utilization swings from one moment to the next.
 MIN_GPU_READINGS = 10
@@ -52,10 +51,6 @@ def is_weak(evidence: JobEvidence) -> bool:
     if recording.trainers:
         return evidence.readings.step_times is not None
     return has_readings(evidence)
-
-
-def as_location(line: CodeLine | None) -> Location | None:
-    return msgspec.convert(line, Location | None, from_attributes=True)
 
 
 def may_wait_for_input(job: JobProfile) -> bool:
@@ -174,3 +169,23 @@ def paced_steps(readings: Readings) -> Steps | None:
     if pace is None or pace.basis == "epochs":
         return None
     return Steps(count=pace.iterations, mean_ms=pace.mean_ms, input_wait_share=None)
+
+
+def storage_section(readings: Readings) -> Storage | None:
+    """Returns fio's read tests, as the report's `storage` section."""
+    tests = [
+        StorageTest(
+            pattern="random" if test.mode.startswith("rand") else "sequential",
+            block_bytes=test.block_bytes,
+            concurrency=test.concurrency,
+            cache="cold" if test.direct else "unknown",
+            bytes_per_s=test.read_bytes_per_s,
+            reads_per_s=test.reads_per_s,
+            p50_ms=test.p50_ms,
+            p99_ms=test.p99_ms,
+            direct=test.direct,
+        )
+        for test in readings.disk_tests
+        if test.mode and test.reads_per_s and not test.failed
+    ]
+    return Storage(tests=tests) if tests else None

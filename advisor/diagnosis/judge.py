@@ -1,27 +1,26 @@
 """From a job's evidence to its report."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
 from stoker.advisor.diagnosis import files, sections, timelines
-from stoker.advisor.diagnosis.fio_section import storage_section
-from stoker.advisor.diagnosis.job import JobProfile
-from stoker.advisor.diagnosis.libraries import tf_data
-from stoker.advisor.diagnosis.libraries.dali_adoption import weigh_dali
+from stoker.advisor.diagnosis.grouping import separate_jobs
 from stoker.advisor.diagnosis.predictions import predict
+from stoker.advisor.diagnosis.profile import JobProfile
 from stoker.advisor.diagnosis.rules import apply_rules
-from stoker.advisor.diagnosis.several_jobs import separate_jobs, worst_of
 from stoker.advisor.diagnosis.unmeasured import gaps_of, why_no_steps
 from stoker.advisor.judging import judge as judging
 from stoker.advisor.judging.causes import Cause
 from stoker.advisor.judging.fixes import FixKind
 from stoker.advisor.judging.judge import NOTABLE_SHARE, Diagnosis
 from stoker.advisor.report.schema import Job, NotAdvised, PlanItem, Report, StepTime, Verdict
+from stoker.advisor.report.text import place
 from stoker.advisor.units import in_ms
 from stoker.tools.evidence.job import VERDICT_SHARE, JobEvidence
 
 _MAX_REMEDIES = 8
+_MAX_NAMED_JOBS = 20
 _STORAGE_CAUSES = (Cause.STORAGE_LATENCY, Cause.STORAGE_BANDWIDTH)
 _TEST_THE_STORAGE = PlanItem(
     action="If the job reads files or a bucket, `stoker storage PATH --job last` sets its needs "
@@ -34,12 +33,13 @@ _TEST_THE_STORAGE = PlanItem(
 def judge(evidence: JobEvidence, command: str, gpu_price: float | None = None) -> Report:
     """Returns the report of the job. Of several, that of the worst, which names the others."""
     jobs = [JobProfile(each) for each in separate_jobs(evidence)]
-    return worst_of([(job, judge_profile(job, command, gpu_price)) for job in jobs])
+    return _worst_of([(job, judge_profile(job, command, gpu_price)) for job in jobs])
 
 
 def judge_profile(job: JobProfile, command: str, gpu_price: float | None = None) -> Report:
     evidence = job.evidence
-    diagnoses = judging.ranked(apply_rules(job))
+    results = list(apply_rules(job))
+    diagnoses = judging.ranked(each for each in results if isinstance(each, Diagnosis))
     verdict, summary = _verdict(job, diagnoses)
     if doubt := files.why_unknown(job, verdict):
         verdict, summary = "unknown", doubt
@@ -64,11 +64,7 @@ def judge_profile(job: JobProfile, command: str, gpu_price: float | None = None)
     was_watched = verdict not in ("hang", "unknown") and not (
         job.is_traced or evidence.readings.step_times
     )
-    not_advised = [each.not_advised for each in diagnoses if each.not_advised]
-    if was_watched and (dali := weigh_dali(job)) and isinstance(dali.advice, NotAdvised):
-        not_advised.append(dali.advice)
-    if input_keeps_up and job.tf_feed and not job.tf_feed.record.service:
-        not_advised.append(tf_data.service_would_not_help("training does not wait for data"))
+    not_advised = [each for each in results if isinstance(each, NotAdvised) and was_watched]
     return Report(
         command=command,
         verdict=verdict,
@@ -80,7 +76,7 @@ def judge_profile(job: JobProfile, command: str, gpu_price: float | None = None)
         batch_cpu_ms=sections.batch_cpu_ms(job) if was_watched else None,
         findings=findings,
         plan=plan,
-        not_advised=not_advised,
+        not_advised=[*not_advised, *job.library.not_advised(input_keeps_up)],
         predictions=predict(job, gpu_price) if was_watched else None,
         timeline=_timeline(job) if was_watched else [],
         loaders=sections.loaders(job),
@@ -90,7 +86,7 @@ def judge_profile(job: JobProfile, command: str, gpu_price: float | None = None)
         gpus=sections.gpus(job),
         trace=timelines.trace_section(job),
         readings=evidence.readings if files.has_readings(evidence) else None,
-        storage=storage_section(evidence.readings),
+        storage=files.storage_section(evidence.readings),
         gaps=gaps,
     )
 
@@ -98,7 +94,8 @@ def judge_profile(job: JobProfile, command: str, gpu_price: float | None = None)
 def _closing_advice(
     job: JobProfile, diagnoses: list[Diagnosis], model_sets_pace: bool
 ) -> Iterator[PlanItem]:
-    if any(each.finding.cause in _STORAGE_CAUSES for each in diagnoses) and job.may_read_files:
+    blames_storage = any(each.finding.cause in _STORAGE_CAUSES for each in diagnoses)
+    if blames_storage and job.source.reads_from == "storage":
         yield _TEST_THE_STORAGE
     if model_sets_pace:
         compiler = "tf.function with jit_compile=True" if job.is_tensorflow else "torch.compile"
@@ -155,3 +152,36 @@ def _verdict(job: JobProfile, diagnoses: list[Diagnosis]) -> tuple[Verdict, str]
         "communication": f"Ranks wait for the network {share:.0%} of the time. {pipeline}",
         "host": f"The training process's own work takes {share:.0%} of the step. {pipeline}",
     }[group]
+
+
+def _worst_of(judged: Sequence[tuple[JobProfile, Report]]) -> Report:
+    """Returns the report of the job that hangs or waits most, with a gap for each of the others."""
+    (job, report), *others = sorted(judged, key=lambda each: _trouble(*each), reverse=True)
+    # A launcher may have looked at the data before it started the ranks.
+    others = [
+        (each, its) for each, its in others if its.verdict != "unknown" or each.all_ranks[0].trains
+    ]
+    if not others:
+        return report
+    gaps = [f"Another job, {_name(*each)}: {each[1].summary}" for each in others[:_MAX_NAMED_JOBS]]
+    starved = sum(each.verdict == "input" for _, each in judged)
+    which = (
+        f"That is {_name(job, report)}, one of {len(others) + 1} recorded jobs. "
+        f"Input holds back {starved or 'none'} of them."
+    )
+    return msgspec.structs.replace(
+        report, summary=f"{report.summary} {which}", gaps=[*gaps, *report.gaps]
+    )
+
+
+def _trouble(job: JobProfile, report: Report) -> tuple[bool, bool, bool, float]:
+    trains = any(rank.trains for rank in job.ranks)
+    lost_share = max(job.losses.values()) if job.ranks else 0
+    return report.verdict == "hang", trains, report.verdict == "input", lost_share
+
+
+def _name(job: JobProfile, report: Report) -> str:
+    trainer = job.all_ranks[0].trainer
+    script = next((frame.file for frame in trainer.frames if frame.is_users), None)
+    line = next((loader.location for loader in report.loaders if loader.location), None)
+    return f"{place(line) if line else script or 'a job'} (PID {trainer.pid} on {trainer.host})"

@@ -1,18 +1,20 @@
 """Splits a ledger's timed phases into named parts, by the stacks sampled within each."""
 
+import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
-from stoker.advisor.diagnosis.activities import Activity, activity_of
-from stoker.advisor.diagnosis.loop_calls import Seen, draws_next_batch, find_evaluation
-from stoker.advisor.diagnosis.places import Tally
+from stoker.advisor.diagnosis.stacks import Activity, Tally, activity_of, passes_through
 from stoker.advisor.report.schema import Group
 from stoker.tools.evidence.processes import Ledger, TrainerRecord
 from stoker.tools.evidence.stacks import Stack, runs_before, users_frame
 
 
 class Kind(NamedTuple):
+    """A part of the step, as the report's breakdown names it."""
+
     name: str
     group: Group
 
@@ -20,7 +22,6 @@ class Kind(NamedTuple):
 WAIT = Kind("waiting for a batch", "input")
 RESTART = Kind("starting epochs", "input")
 BATCH_CODE = Kind("making the batch", "input")
-GIL = Kind("waiting for DALI's Python code", "input")
 COPY = Kind("copying to the GPU", "input")
 LATE_RANKS = Kind("waiting for another rank's batch", "input")
 COLLECTIVES = Kind("waiting for other ranks", "communication")
@@ -70,42 +71,55 @@ BY_ACTIVITY = {
 MODEL_WORK = (Activity.MODEL, Activity.TRAINING_LIBRARY)
 
 
+_MODEL_SHARE = 0.75
+_NO_GRAD = re.compile(r"/torch/utils/_contextlib\.py:decorate_context$")
+_ASSIGNMENT = re.compile(r"([\w\s,.()]+?)=(?!=)(.*)")
+_VARIABLE = re.compile(r"(?<![\w.'\"])[A-Za-z_][\w.]*+(?!\()")
+
+
+class Seen(NamedTuple):
+    """A sampled stack, with its share of the time that the phase's timer measured."""
+
+    stack: Stack
+    activity: Activity
+    seconds: float
+    # Of those, with an idle GPU.
+    idle_share: float = 0
+
+
+class Evaluation(NamedTuple):
+    # Under calls that do little but run a model: what else they do is no part of making a batch.
+    stacks: set[Stack]
+    # Under calls that cannot be part of training's forward pass.
+    untrained: set[Stack]
+
+
 def split_phases(
-    trainer: TrainerRecord, ledger: Ledger, trains: bool, while_idle: bool = False
+    trainer: TrainerRecord,
+    ledger: Ledger,
+    trains: bool,
+    while_idle: bool = False,
+    at_gil: Kind | None = None,
 ) -> dict[str, Parts]:
-    """Splits the training thread's own time: all that its timers measured, or only the part
-    in which the GPU was idle."""
+    """Returns the parts of each phase of the training thread's time, or of the GPU's idle time.
+
+    With `at_gil`, the loop's Python only seems slow as it waits its turn, and counts as that kind.
+    """
     seen = _scaled_samples(trainer, ledger, while_idle)
     namer = _Namer(trainer, ledger, seen, trains, while_idle)
-    if while_idle:
-        seen = defaultdict(
-            list,
-            {
-                phase: [each._replace(seconds=each.seconds * each.idle_share) for each in samples]
-                for phase, samples in seen.items()
-            },
-        )
-    gil_is_taken = _dali_holds_gil(ledger)
+    for samples in seen.values() if while_idle else ():
+        samples[:] = [each._replace(seconds=each.seconds * each.idle_share) for each in samples]
     phases: dict[str, Parts] = {}
     for phase, seconds in ledger.seconds.items():
         parts = phases[phase] = defaultdict(Tally)
         for kind, sample in namer.name(phase, seen[phase]):
-            if gil_is_taken and kind in (OWN_CODE, PREPARING):
-                parts[GIL].add(None, sample.seconds)
+            if at_gil and kind in (OWN_CODE, PREPARING):
+                parts[at_gil].add(None, sample.seconds)
             else:
                 parts[kind].add(users_frame(sample.stack), sample.seconds)
         if not (seen[phase] or while_idle):
             parts[usual_kind(phase)].add(None, seconds)
     return phases
-
-
-def _dali_holds_gil(ledger: Ledger) -> bool:
-    """For half of each step. Any line of the loop then seems slow, as it waits for its turn."""
-    dali = ledger.loader.dali if ledger.loader else None
-    if not (dali and dali.runs_python and dali.use.batches and ledger.steps):
-        return False
-    step_s = sum(ledger.seconds.values()) / ledger.steps
-    return dali.use.executor.cpu_s / dali.use.batches >= step_s / 2
 
 
 def usual_kind(phase: str) -> Kind:
@@ -134,7 +148,7 @@ def _scaled_samples(
 
 
 class _Namer:
-    """Code that no library explains is placed by where it stands in the loop."""
+    """Names each sample's part: by its libraries or, failing that, by its place in the loop."""
 
     def __init__(
         self,
@@ -212,7 +226,7 @@ class _Namer:
 
 
 def _heaviest(samples: list[Seen], activity: Activity) -> Stack:
-    """The user's call, with all that lies below it, in which most of this activity happens."""
+    """Returns the user's call, with all below it, in which most of this activity happens."""
     seconds: dict[Stack, float] = defaultdict(float)
     for sample in samples:
         if sample.activity is activity:
@@ -221,3 +235,86 @@ def _heaviest(samples: list[Seen], activity: Activity) -> Stack:
             )
             seconds[sample.stack[:entry]] += sample.seconds
     return max(seconds, key=seconds.__getitem__, default=())
+
+
+def find_evaluation(samples: Sequence[Seen], backward_at: Stack) -> Evaluation:
+    """Returns the stacks of a loop without a loader that evaluate a model, and do not train."""
+    found = Evaluation(set(), set())
+    for call, seen in _side_calls(samples, backward_at).items():
+        stacks = {each.stack for each in seen}
+        if _model_s(seen) >= _MODEL_SHARE * sum(each.seconds for each in seen):
+            found.stacks.update(stacks)
+        _, arguments = _variables(call[-1].source)
+        if not arguments or passes_through(seen[0].stack[len(call) :][:1], _NO_GRAD):
+            found.untrained.update(stacks)
+    return found
+
+
+def _side_calls(samples: Sequence[Seen], backward_at: Stack) -> dict[Stack, list[Seen]]:
+    """Returns the user's calls that run a model, but neither training's nor for its batch."""
+    calls: dict[Stack, list[Seen]] = defaultdict(list)
+    for sample in samples:
+        if (depth := _parting(sample.stack, backward_at)) is not None:
+            calls[sample.stack[: depth + 1]].append(sample)
+    with_model = [call for call, seen in calls.items() if _model_s(seen)]
+    earlier = [call for call in with_model if call[-1].line < backward_at[len(call) - 1].line]
+    # Training's own forward pass is the one nearest to the backward pass.
+    training = max(earlier, key=lambda call: (len(call), call[-1].line), default=None)
+    if training is None:
+        return {}
+    return {
+        call: calls[call]
+        for call in with_model
+        if call != training
+        and not _feeds(call, training)
+        and any(_calls_users_function(each.stack, len(call) - 1) for each in calls[call])
+    }
+
+
+def draws_next_batch(stack: Stack, model_at: Stack) -> bool:
+    """Returns whether the stack makes the next batch, as `x = get_batch()` after `model(x)`."""
+    depth = _parting(stack, model_at)
+    return depth is not None and _calls_users_function(stack, depth) and _feeds(stack, model_at)
+
+
+def _feeds(stack: Stack, model_at: Stack) -> bool:
+    """Returns whether its line sets what the model's reads, from nothing that either sets."""
+    depth = _parting(stack, model_at)
+    if depth is None:
+        return False
+    sets, reads = _variables(stack[depth].source)
+    model_sets, model_reads = _variables(model_at[depth].source)
+    return bool(sets & model_reads) and not reads & (sets | model_sets)
+
+
+def _variables(source: str) -> tuple[set[str], set[str]]:
+    """Returns the variables that a line sets, and those that it reads."""
+    code = source.partition(" #")[0]
+    assignment = _ASSIGNMENT.match(code)
+    if not assignment or assignment[1].count("(") != assignment[1].count(")"):  # f(name=value)
+        return set(), _names(code)
+    return _names(assignment[1]), _names(assignment[2])
+
+
+def _names(code: str) -> set[str]:
+    return set(_VARIABLE.findall(code))
+
+
+def _parting(stack: Stack, other: Stack) -> int | None:
+    """Returns the depth of the function in which the two stacks are on different lines."""
+    for depth, (mine, theirs) in enumerate(zip(stack, other, strict=False)):
+        if (mine.file, mine.function) != (theirs.file, theirs.function):
+            break
+        if mine.line != theirs.line:
+            return depth
+    return None
+
+
+def _calls_users_function(stack: Stack, depth: int) -> bool:
+    """Returns whether it calls the user's code, other than a module's forward."""
+    callees = takewhile(lambda frame: frame.function != "_call_impl", stack[depth + 1 :])
+    return any(frame.is_users for frame in callees)
+
+
+def _model_s(samples: Sequence[Seen]) -> float:
+    return sum(sample.seconds for sample in samples if sample.activity is Activity.MODEL)

@@ -1,28 +1,41 @@
-"""What it takes to make a batch for one rank, and what the workers did with their time."""
+"""One rank's DataLoader: what a batch takes to make, and what each worker did and yielded."""
 
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import combinations
 
-from stoker.advisor.diagnosis import parts, stages
-from stoker.advisor.diagnosis.cores import Cores
-from stoker.advisor.diagnosis.fetch_time import FetchTime
-from stoker.advisor.diagnosis.places import Tally, locate
+from stoker.advisor.diagnosis import parts
+from stoker.advisor.diagnosis.cores import Cores, FetchTime
 from stoker.advisor.diagnosis.rank import MIN_STEPS, RankProfile
-from stoker.advisor.diagnosis.stages import StageName
-from stoker.tools.evidence.processes import Ledger, LoaderRecord, ProcessRecord, WorkerRecord
+from stoker.advisor.diagnosis.stacks import Tally, locate
+from stoker.advisor.diagnosis.stages import (
+    PINNING,
+    StageName,
+    Upstreams,
+    inside_loader,
+    stage_in_fetch,
+    stage_in_trainer,
+)
+from stoker.tools.evidence.processes import (
+    Fetches,
+    Ledger,
+    LoaderRecord,
+    ProcessRecord,
+    WorkerRecord,
+)
 from stoker.tools.evidence.stacks import Sample, Stack, inside_fetch, users_frame
 
-# Stages that run in the training process even when there are workers.
-TRAINER_STAGES = ("sampler", "hand-over", "pin", "loader")
 _DATASET_CALLS = {"<listcomp>", "__getitem__", "__getitems__", "next", "__next__", "__iter__"}
 
 # Workers or threads that are busy less than this could keep up.
 SATURATED_SHARE = 0.65
 # Workers that queue this much for a CPU finish out of turn, and so only look idle.
 _QUEUED_SHARE = 0.6
+
+_MIN_SAMPLES = 4
 
 
 class Pipeline:
@@ -35,12 +48,14 @@ class Pipeline:
         loader: LoaderRecord,
         workers: Sequence[WorkerRecord],
         cores: Cores | None,
+        upstreams: Upstreams,
     ) -> None:
         self.rank = rank
         self.ledger = ledger
         self.loader = loader
         self.workers = workers
         self._cores = cores
+        self._upstreams = upstreams
         self.settings = loader.settings
         self.location = locate(rank.trainer.resolve(loader.built_at))
         self.is_counted = ledger.steps is not None
@@ -137,8 +152,8 @@ class Pipeline:
                 working_s = sample.running_s + sample.blocked_s - idle_s
                 for blocked, seconds in ((False, working_s), (True, idle_s)):
                     sampled[self._stage(stack, blocked)].add(users_frame(stack), seconds)
-            elif not self.workers and (name := stages.stage_in_trainer(whole, False)):
-                frame = users_frame(stages.inside_loader(whole))
+            elif not self.workers and (name := stage_in_trainer(whole, False, self._upstreams)):
+                frame = users_frame(inside_loader(whole))
                 sampled[name].add(frame, sample.running_s + sample.blocked_s)
         scale = self.fetch_s / (sum(tally.seconds for tally in sampled.values()) or 1)
         found: dict[StageName, Tally] = defaultdict(Tally)
@@ -150,7 +165,7 @@ class Pipeline:
         return {name: tally for name, tally in ranked if tally.seconds > 0}
 
     def _stage(self, stack: Stack, blocked: bool) -> StageName:
-        name = stages.stage_in_fetch(stack, blocked)
+        name = stage_in_fetch(stack, blocked, self._upstreams)
         # A trace has no source lines to tell collation by, only what the fetcher called.
         called = {frame.function for frame in stack[1:3]}
         collates = self.rank.timeline and called and not called & _DATASET_CALLS
@@ -162,18 +177,18 @@ class Pipeline:
         sampled_s = sum(sample.running_s + sample.blocked_s for sample in samples) or 1
         scale = self.ledger.seconds.get("wait", 0) / self._batches / sampled_s
         for sample in samples:
-            stack = stages.inside_loader(trainer.resolve(sample.stack))
-            if name := stages.stage_in_trainer(stack, has_workers=True):
+            stack = inside_loader(trainer.resolve(sample.stack))
+            if name := stage_in_trainer(stack, True, self._upstreams):
                 found[name].add(users_frame(stack), scale * (sample.running_s + sample.blocked_s))
         if self.settings.pin_memory and trainer.recent_pinning_s:
-            found[StageName("pin", "pinning")].add(
-                None, statistics.median(trainer.recent_pinning_s)
-            )
+            found[PINNING].add(None, statistics.median(trainer.recent_pinning_s))
 
     @property
-    def is_fed_by_dali(self) -> bool:
-        """Whether most of the wait is for DALI, whose batches this loader only passes on."""
-        return self.stage_s("dali") > self.ledger.seconds.get("wait", 0) / self._batches / 2
+    def fed_by(self) -> str | None:
+        """The library that most of the wait is for, if this loader only passes its batches on."""
+        half_s = self.ledger.seconds.get("wait", 0) / self._batches / 2
+        kinds = (stage.kind for stage in self._upstreams.values())
+        return next((kind for kind in kinds if self.stage_s(kind) > half_s), None)
 
     def fetch_stacks(self) -> Iterator[tuple[Stack, Sample]]:
         return ((stack, sample) for stack, sample in self.fetch.samples if stack)
@@ -198,7 +213,6 @@ class WaitSplit:
     """A loader's wait as shares of the step, split by cause so that the rules do not overlap."""
 
     pipeline: Pipeline
-    rank: int | None
     # Starting and stopping workers, beyond the time that the first batch takes to make.
     restarting: float
     # Waiting while batches are being made.
@@ -207,7 +221,7 @@ class WaitSplit:
     delivering: float
 
 
-def split_wait(pipeline: Pipeline, rank: int | None, rotating_input_share: float) -> WaitSplit:
+def split_wait(pipeline: Pipeline, rotating_input_share: float) -> WaitSplit:
     waiting = pipeline.wait_s / pipeline.step_s + rotating_input_share
     at_epoch_ends = pipeline.rank.share(parts.RESTART)
     first_batches = min(
@@ -221,8 +235,55 @@ def split_wait(pipeline: Pipeline, rank: int | None, rotating_input_share: float
     )
     return WaitSplit(
         pipeline=pipeline,
-        rank=rank,
         restarting=at_epoch_ends - first_batches,
         making=first_batches + (waiting if saturated else 0),
         delivering=0 if saturated else waiting,
+    )
+
+
+def same_samples(first: Fetches, second: Fetches, any_field: bool = False) -> bool:
+    """Returns whether two streams start alike. Constant samples prove nothing.
+
+    With `any_field` one equal field is enough, which sees through augmentation of the others.
+    """
+    count = min(len(first.first_samples), len(second.first_samples))
+    if count < _MIN_SAMPLES or first.first_indices[:count] != second.first_indices[:count]:
+        return False
+    mine, theirs = (
+        list(zip(*fetches.first_samples[:count], strict=False)) for fetches in (first, second)
+    )
+    if mine == theirs:
+        return any(len(set(field)) > count / 2 for field in mine)
+    return any_field and any(
+        field == other and len(set(field)) > count / 2
+        for field, other in zip(mine, theirs, strict=False)
+    )
+
+
+def first_workers(pipeline: Pipeline) -> Sequence[Fetches]:
+    """Returns one record for each worker, from the latest epoch in which it made a batch."""
+    order = {pid: place for place, pid in enumerate(pipeline.ledger.worker_pids)}
+    workers = sorted(pipeline.workers, key=lambda worker: order[worker.pid])
+    by_id = {w.worker_id or 0: w.fetches for w in workers if w.fetches.first_samples}
+    return [by_id[number] for number in sorted(by_id)]
+
+
+def workers_repeat(pipeline: Pipeline) -> bool:
+    if not pipeline.loader.iterable:
+        return False
+    return any(
+        same_samples(first, second, any_field=not first.asked_for_worker_info)
+        for first, second in combinations(first_workers(pipeline)[:8], 2)
+    )
+
+
+def is_safe_to_add_workers(pipeline: Pipeline) -> bool:
+    """Returns whether workers would share the samples out. A stream must be seen to shard."""
+    if pipeline.loader.iterable is False:
+        return True
+    workers = first_workers(pipeline)
+    return (
+        len(workers) > 1
+        and all(fetches.asked_for_worker_info for fetches in workers)
+        and all(a.first_samples != b.first_samples for a, b in combinations(workers, 2))
     )

@@ -4,12 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from stoker.advisor.diagnosis import parts
-from stoker.advisor.diagnosis.job import JobProfile
+from stoker.advisor.diagnosis.profile import JobProfile
 from stoker.advisor.diagnosis.stages import WAITING_KINDS
-from stoker.advisor.diagnosis.step_model import (
-    Costs,
-    costs_of,
-)
+from stoker.advisor.diagnosis.step_model import Costs
 from stoker.advisor.judging.judge import NOTABLE_SHARE
 from stoker.advisor.report.predictions import Limit, Prediction, Predictions
 from stoker.advisor.report.text import place
@@ -20,14 +17,13 @@ _LEAST_STAGE_SHARE = 0.2
 
 def predict(job: JobProfile, price: float | None) -> Predictions | None:
     """Returns the gain from each change, made alone to the job as it is."""
-    now = costs_of(job) if job.ranks and job.most_starved_rank.step_s else None
+    now = job.library.costs() if job.ranks and job.most_starved_rank.step_s else None
     if now is None:
         return None
     rows = []
     for change, costs in _changes(job, now):
         step_s, limit = costs.step()
-        if limit == "storage" and job.kafka:
-            limit = "Kafka"
+        limit = job.source.reads_from if limit == "storage" else limit
         rows.append(_row(change, max(now.step_s / step_s, 1), limit, job.world_size, price))
     return Predictions(gpus=job.world_size, gpu_hour_price=price, changes=rows)
 
@@ -56,7 +52,7 @@ def _row(
 
 
 def _changes(job: JobProfile, now: Costs) -> Iterator[tuple[str, Costs]]:
-    split, reads_files = job.wait_split, job.may_read_files
+    split, reads_files = job.wait_split, job.source.reads_from == "storage"
     if split and split.making >= NOTABLE_SHARE:
         pipeline = split.pipeline
         working = {n: t for n, t in pipeline.stages.items() if n.kind not in WAITING_KINDS}

@@ -1,15 +1,13 @@
 """Where one training process's steps went."""
 
-import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
 from stoker.advisor.diagnosis import exposure
 from stoker.advisor.diagnosis import parts as kinds
 from stoker.advisor.diagnosis.parts import Kind, Parts, split_phases
-from stoker.advisor.diagnosis.places import Tally
-from stoker.advisor.diagnosis.traced_parts import split_trace
+from stoker.advisor.diagnosis.stacks import Tally
 from stoker.advisor.report.gpu import Gpu, summarize_gpu
 from stoker.advisor.report.schema import Group, Location
 from stoker.advisor.report.text import place
@@ -24,12 +22,19 @@ _MOST_OPAQUE_SHARE = 0.1
 
 
 class RankProfile:
+    """One training process's steps, split into parts."""
+
     def __init__(
-        self, trainer: TrainerRecord, gpus: Sequence[GpuRecord], timeline: Timeline | None = None
+        self,
+        trainer: TrainerRecord,
+        gpus: Sequence[GpuRecord],
+        timeline: Timeline | None,
+        gil_wait: Callable[[Ledger], Kind | None],
     ) -> None:
         self.trainer = trainer
         self.timeline = timeline
         self._gpus = gpus
+        self._gil_wait = gil_wait
         trained = [ledger for ledger in trainer.ledgers if _feeds_backward(ledger)]
         self.trains = trainer.ledgers[0].backwards > 0 if timeline else bool(trained)
         # Without a backward pass, the loop that took longest is the job.
@@ -51,7 +56,7 @@ class RankProfile:
 
     @property
     def is_opaque(self) -> bool:
-        """Much of its time went to TensorFlow graphs that hide how long they wait for input."""
+        """Whether much of its time went to TensorFlow graphs that hide their wait for input."""
         opaque_s = sum(ledger.seconds.get("opaque", 0) for ledger in self.ledgers)
         return opaque_s > _MOST_OPAQUE_SHARE * sum(map(_seconds, self.ledgers))
 
@@ -60,7 +65,7 @@ class RankProfile:
 
     @property
     def slowest_ledger(self) -> Ledger:
-        """That of the training loader that it waits for most."""
+        """The ledger of the training loader that it waits for most."""
         return max(
             self.ledgers,
             key=lambda each: (
@@ -109,16 +114,19 @@ class RankProfile:
 
     @property
     def input_wait_share(self) -> float:
-        """A trace times copies to the device apart, so they are no part of this."""
+        """The share of the step lost to input. In a trace, without copies to the device."""
         return self.share(kinds.WAIT, kinds.RESTART) if self.timeline else self.group_share("input")
 
     @cached_property
     def _traced(self) -> tuple[Parts, Parts] | None:
-        return split_trace(self.trainer, self.timeline) if self.timeline else None
+        return exposure.split_trace(self.trainer, self.timeline) if self.timeline else None
 
     @cached_property
     def _phases(self) -> list[dict[str, Parts]]:
-        return [split_phases(self.trainer, ledger, self.trains) for ledger in self.ledgers]
+        return [self._split(ledger, self.trains) for ledger in self.ledgers]
+
+    def _split(self, ledger: Ledger, trains: bool, while_idle: bool = False) -> dict[str, Parts]:
+        return split_phases(self.trainer, ledger, trains, while_idle, self._gil_wait(ledger))
 
     @cached_property
     def thread_parts(self) -> Parts:
@@ -134,7 +142,9 @@ class RankProfile:
             return self._traced[1]
         if self.has_device_clock:
             parts = _merged(
-                exposure.on_device_clock(self.trainer, ledger, phases)
+                exposure.on_device_clock(
+                    self.trainer, ledger, phases, self._split(ledger, True, while_idle=True)
+                )
                 for phases, ledger in zip(self._phases, self.ledgers, strict=True)
                 if ledger.device_steps
             )
@@ -150,7 +160,7 @@ class RankProfile:
             parts = exposure.with_launch_gaps(parts, self.busy_share)
         for ledger in self.trainer.ledgers:
             if not self.is_training(ledger):  # frameworks save at the end of validation
-                for others in split_phases(self.trainer, ledger, trains=False).values():
+                for others in self._split(ledger, trains=False).values():
                     parts[kinds.CHECKPOINTS].absorb(others[kinds.CHECKPOINTS])
         return parts
 
@@ -179,11 +189,9 @@ class RankProfile:
     def group_share(self, group: Group) -> float:
         return self.share(*[kind for kind in self.parts if kind.group == group])
 
-    def advise(self, action: str, location: Location | None) -> str:
-        """Fills in {place}. A trace without one may just lack stacks, so it is left unsaid."""
-        if self.timeline and location is None:
-            return re.sub(r" at \{place\}| \(\{place\}\)|, \{place\}", "", action)
-        return action.replace("{place}", place(location))
+    def at(self, location: Location | None) -> str:
+        """Returns " at FILE:LINE". Empty for a trace without one, which may just lack stacks."""
+        return "" if self.timeline and location is None else f" at {place(location)}"
 
     def percentile_s(self, share: float) -> float | None:
         buckets = sorted(bucket for ledger in self.counted for bucket in ledger.step_histogram)
@@ -210,7 +218,7 @@ def _feeds_backward(ledger: Ledger) -> bool:
 
 
 def _accompanies(ledger: Ledger, counted: Sequence[Ledger]) -> bool:
-    """As in zip(labelled, unlabelled): drawn from at most steps, a batch or two at a time."""
+    """Returns whether most steps draw a batch or two from it, as in zip(labelled, unlabelled)."""
     batches = max(other.batches for other in counted)
     return ledger.turns >= max(batches / 2, MIN_STEPS) and ledger.batches <= 2 * ledger.turns
 

@@ -1,11 +1,9 @@
 """The report's descriptive sections."""
 
-import msgspec
-
 from stoker.advisor.diagnosis.cores import window_ends
-from stoker.advisor.diagnosis.job import JobProfile
-from stoker.advisor.diagnosis.places import as_location, locate
-from stoker.advisor.diagnosis.tf_feed import TfFeed
+from stoker.advisor.diagnosis.feed import library_of
+from stoker.advisor.diagnosis.profile import JobProfile
+from stoker.advisor.diagnosis.stacks import as_location, locate
 from stoker.advisor.report import schema
 from stoker.advisor.report.gpu import Gpu, summarize_gpu
 from stoker.advisor.units import in_ms
@@ -58,8 +56,8 @@ def breakdown(job: JobProfile) -> list[schema.Part]:
 
 
 def pipeline(job: JobProfile) -> list[schema.Stage]:
-    if job.tf_feed:
-        return _tf_stages(job.tf_feed)
+    if timed := job.library.timed_stages():
+        return timed
     stages = job.pipeline.stages if job.pipeline else {}
     if job.is_traced and not any(name.kind != "loader" for name in stages):
         return []  # it has no stacks from inside the loader
@@ -85,22 +83,6 @@ def batch_cpu_ms(job: JobProfile) -> float | None:
     return in_ms(made.fetch.cpu_s) if made and made.is_counted and made.fetch.cores else None
 
 
-def _tf_stages(feed: TfFeed) -> list[schema.Stage]:
-    """Returns the timed stages, costliest first. tf.data does not time the lines within one."""
-    timed = [stage for stage in feed.stages if stage.seconds]
-    whole_s = sum(stage.seconds for stage in timed)
-    return [
-        schema.Stage(
-            kind="tf.data",
-            name=stage.name,
-            share=stage.seconds / whole_s,
-            ms=in_ms(stage.seconds),
-            location=stage.location,
-        )
-        for stage in sorted(timed, key=lambda stage: -stage.seconds)
-    ]
-
-
 def loaders(job: JobProfile) -> list[schema.Loader]:
     rank = job.most_starved_rank if job.ranks else next(iter(job.all_ranks), None)
     if rank is None:
@@ -109,8 +91,6 @@ def loaders(job: JobProfile) -> list[schema.Loader]:
     for ledger in rank.trainer.ledgers:
         if ledger.loader:
             wait_s = ledger.seconds.get("wait", 0) + ledger.seconds.get("restart", 0)
-            other = ledger.loader.dali or ledger.loader.tf_data
-            settings = other.settings() if other else msgspec.structs.asdict(ledger.loader.settings)
             is_timed = ledger.steps and "opaque" not in ledger.seconds
             found.append(
                 schema.Loader(
@@ -118,7 +98,7 @@ def loaders(job: JobProfile) -> list[schema.Loader]:
                     dataset=ledger.loader.dataset,
                     iterable=ledger.loader.iterable,
                     library=ledger.loader.library,
-                    settings=settings,
+                    settings=library_of(ledger.loader).settings(ledger.loader),
                     location=locate(rank.trainer.resolve(ledger.loader.built_at)),
                     batches=None if ledger.steps is None else ledger.batches,
                     mean_wait_ms=in_ms(wait_s / (ledger.steps or 1)) if is_timed else None,

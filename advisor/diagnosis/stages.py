@@ -1,11 +1,44 @@
-"""Which stage of the input pipeline a stack is in."""
+"""Which stage of making a batch a stack is in, and what it waits for there."""
 
 import re
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Literal, NamedTuple
 
-from stoker.advisor.diagnosis.activities import after_users_code, passes_through
-from stoker.advisor.diagnosis.waits import SHARED, wait_in
-from stoker.tools.evidence.stacks import FETCH_FILE, Stack, users_frame
+from stoker.advisor.diagnosis.stacks import after_users_code, passes_through
+from stoker.tools.evidence.stacks import FETCH_FILE, Frame, Stack, users_frame
+
+Wait = Literal["lock", "manager", "program", "pool", "producer"]
+# One holder, or one process, serves every worker in turn.
+SHARED: tuple[Wait, ...] = ("lock", "manager")
+# With this much of the time spent waiting for one of those, it sets the pace.
+CONTENDED_SHARE = 0.3
+# These may compute or may wait for storage themselves: only their CPU time tells.
+HELPERS: tuple[Wait, ...] = ("program", "pool", "producer")
+# What uses fewer cores than this, while it is waited for, is itself waiting.
+BLOCKED_CORES = 0.4
+QUEUE = re.compile(r"/(queue|multiprocessing/queues)\.py:get$")
+SLEEP = re.compile(r"\bsleep\(")
+
+# Matched against "path:function" of library frames, in this order.
+_WAITING_LIBRARIES: dict[Wait, re.Pattern[str]] = {
+    "manager": re.compile(r"/multiprocessing/managers\.py"),
+    "program": re.compile(r"/subprocess\.py|/(imageio_ffmpeg|moviepy|ffmpeg)/|/audioread/ffdec"),
+    "pool": re.compile(
+        r"/concurrent/futures/|/multiprocessing/pool\.py|/threading\.py:join$"
+        # These hand their work to native threads.
+        r"|/(pyarrow|polars|tokenizers|decord|torchcodec|onnxruntime)/|/transformers/tokenization_"
+    ),
+    "lock": re.compile(r"/multiprocessing/synchronize\.py:__enter__$|/filelock/.*:acquire$"),
+}
+# Matched against the user's line, where it calls native code.
+_WAITING_CALLS: dict[Wait, re.Pattern[str]] = {
+    "program": re.compile(r"\bos\.(system|popen|waitpid)\(|\.stdout\.read\w*\("),
+    "pool": re.compile(r"\.(encode_batch\w*|read_row_groups?|to_table|to_batches)\("),
+    "lock": re.compile(r"\.acquire\(|\b(flock|lockf)\("),
+}
+# A thread's lock leaves no frame. With code after the colon, the line may be running that.
+_WITH_LOCK = re.compile(r"^\s*with [\w.]*((?<![a-zA-Z])(?i:r?lock)|Lock|(?i:mutex))\w*:\s*(#|$)")
 
 _DECODERS = re.compile(
     r"/PIL/(ImageFile|\w+ImagePlugin)\.py|/PIL/Image\.py:open$|/torchvision/io/|/soundfile\.py"
@@ -22,8 +55,28 @@ _TRANSFORM_LIBRARIES = re.compile(r"/(transforms|albumentations|augmentation)/")
 _CONTAINERS = ("Compose", "RandomApply", "RandomChoice", "OneOf", "Transform.")
 _PINNING = re.compile(r"/_utils/pin_memory\.py")
 _SAMPLING = re.compile(r":(_next_index)$")
-_DALI_OUTPUTS = re.compile(r"/nvidia/dali/.*:(produce_data|__next__)$")
 IDLE = re.compile(r"/selectors\.py|/connection\.py:(_?poll|wait)$|/threading\.py:wait$")
+
+
+@lru_cache(maxsize=100_000)
+def wait_in(stack: Stack) -> Wait | None:
+    """Returns what a stack waits for, where it shows that this may not be storage."""
+    callees = after_users_code(stack)
+    if stack and not callees:
+        return next(
+            (wait for wait, call in _WAITING_CALLS.items() if call.search(stack[-1].source)), None
+        )
+    if passes_through(callees, QUEUE):
+        # A library's own queue is how it waits for the network.
+        return "producer" if passes_through(callees[:1], QUEUE) else None
+    return next(
+        (wait for wait, path in _WAITING_LIBRARIES.items() if passes_through(callees, path)), None
+    )
+
+
+def is_at_lock(stack: Stack) -> bool:
+    """Returns whether the stack is at any lock, even one that only a process's threads share."""
+    return wait_in(stack) == "lock" or bool(stack and _WITH_LOCK.search(stack[-1].source))
 
 
 class StageName(NamedTuple):
@@ -34,17 +87,22 @@ class StageName(NamedTuple):
 
 # The kinds of stage that take no CPU from a worker.
 WAITING_KINDS = ("blocked", *SHARED)
-# Under a DataLoader: DALI's proxy, or a data set that wraps one of its iterators.
-IN_DALI = StageName("dali", "the DALI pipeline")
+_SAMPLER = StageName("sampler", "the sampler")
+PINNING = StageName("pin", "pinning")
 
 
-def stage_in_fetch(stack: Stack, blocked: bool) -> StageName:
+# Loaders that may lie behind a DataLoader, by the frames in which their batches are drawn.
+Upstreams = Mapping[re.Pattern[str], StageName]
+
+
+def stage_in_fetch(stack: Stack, blocked: bool, upstreams: Upstreams) -> StageName:
+    """Returns the stage of making a batch that a stack from inside the fetcher is in."""
     callees = after_users_code(stack)
     line = stack[-1].source if stack[-1].is_users else ""
     if stack[-1].file == "<garbage collector>":
         return StageName("garbage", "garbage collection")
-    if passes_through(callees, _DALI_OUTPUTS):
-        return IN_DALI
+    if upstream := _first_passed(callees, upstreams):
+        return upstream
     wait = wait_in(stack)
     if wait and wait in SHARED:
         kind: str = wait
@@ -70,7 +128,7 @@ def stage_in_fetch(stack: Stack, blocked: bool) -> StageName:
 
 
 def _library_transform(stack: Stack) -> str | None:
-    """A transform class inside a Compose, or else the library call on the user's line."""
+    """Returns the transform class inside a Compose, or else the library call on the user's line."""
     callees = [frame for frame in after_users_code(stack) if not frame.file.startswith("<")]
     for frame in callees:
         name = frame.qualified_name
@@ -82,20 +140,20 @@ def _library_transform(stack: Stack) -> str | None:
     return None
 
 
-def stage_in_trainer(stack: Stack, has_workers: bool) -> StageName | None:
-    """For the trainer's time in next() outside the fetch. None where it only waits for workers."""
-    if passes_through(stack, _DALI_OUTPUTS):
-        return IN_DALI
-    if passes_through(stack, _SAMPLING):
-        return StageName("sampler", "the sampler")
-    if passes_through(stack, _PINNING):
-        return StageName("pin", "pinning")
+def stage_in_trainer(stack: Stack, has_workers: bool, upstreams: Upstreams) -> StageName | None:
+    """Returns the stage of the trainer's time in next(). None where it only waits for workers."""
+    if stage := _first_passed(stack, {**upstreams, _SAMPLING: _SAMPLER, _PINNING: PINNING}):
+        return stage
     if not has_workers:
         return StageName("loader", "the DataLoader itself")
     return None if passes_through(stack, IDLE) else StageName("hand-over", "receiving the batch")
 
 
 def inside_loader(stack: Stack) -> Stack:
-    """Drops the training loop's frames, whose line is only `for batch in loader`."""
+    """Returns the stack without the loop's frames, whose line is only `for batch in loader`."""
     depth = next((n for n, frame in enumerate(stack) if "/dataloader.py" in frame.file), 0)
     return stack[depth:]
+
+
+def _first_passed(stack: Sequence[Frame], stages: Upstreams) -> StageName | None:
+    return next((stage for frames, stage in stages.items() if passes_through(stack, frames)), None)

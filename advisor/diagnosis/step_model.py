@@ -5,11 +5,10 @@ import re
 from dataclasses import dataclass, replace
 
 from stoker.advisor.diagnosis import parts
-from stoker.advisor.diagnosis.activities import passes_through
 from stoker.advisor.diagnosis.cores import Cores
-from stoker.advisor.diagnosis.dali_feed import DaliFeed
-from stoker.advisor.diagnosis.job import JobProfile
 from stoker.advisor.diagnosis.pipeline import Pipeline, WaitSplit
+from stoker.advisor.diagnosis.rank import RankProfile
+from stoker.advisor.diagnosis.stacks import passes_through
 from stoker.advisor.judging.judge import NOTABLE_SHARE
 from stoker.advisor.report.predictions import Limit
 
@@ -82,35 +81,8 @@ def affordable_workers(needed: int, cores: Cores, cores_each: float) -> int:
     return min(needed, round(cores.for_rank / max(cores_each, 0.01)), _MAX_WORKERS)
 
 
-def costs_of(job: JobProfile) -> Costs | None:
-    """Returns the job's costs as it ran. None if a background loader or a lock hid its pace."""
-    if job.wait_split:
-        return None if job.wait_split.pipeline.serial_s else _with_loader(job, job.wait_split)
-    if job.dali_feed:
-        return _with_dali(job, job.dali_feed)
-    loader = job.most_starved_rank.slowest_ledger.loader
-    if (loader and loader.library != "torch") or (job.pipeline and job.pipeline.is_fed_by_dali):
-        return None
-    return _without_loader(job)
-
-
-def _with_dali(job: JobProfile, feed: DaliFeed) -> Costs | None:
-    """Returns a DALI job's costs, counting all of DALI's background work as one worker."""
-    plain, waiting = _without_loader(job), feed.share("operators") + feed.share("parallel_source")
-    pools = [pool for pool in (feed.threads, feed.source_workers) if pool]
-    if not pools or (waiting >= NOTABLE_SHARE and feed.bursts):
-        return None
-    pace_s = max(pool.cpu_s / pool.size for pool in pools)
-    return replace(
-        plain,
-        making_s=feed.step_s if waiting >= NOTABLE_SHARE else pace_s,
-        serial_input_s=max(plain.serial_input_s - waiting * feed.step_s, 0),
-        workers=1,
-    )
-
-
-def _without_loader(job: JobProfile) -> Costs:
-    rank = job.most_starved_rank
+def costs_without_loader(rank: RankProfile) -> Costs:
+    """Returns a rank's costs as it ran, with all of its input on the training thread."""
     step_s = rank.step_s or 0
     making_s = step_s * rank.share(parts.BATCH_CODE)
     return Costs(
@@ -122,8 +94,9 @@ def _without_loader(job: JobProfile) -> Costs:
     )
 
 
-def _with_loader(job: JobProfile, split: WaitSplit) -> Costs:
-    pipeline, plain = split.pipeline, _without_loader(job)
+def costs_with_loader(split: WaitSplit, cores: Cores) -> Costs:
+    """Returns the costs of a DataLoader's job as it ran."""
+    pipeline, plain = split.pipeline, costs_without_loader(split.pipeline.rank)
     workers, step_s = pipeline.settings.num_workers, pipeline.step_s
     # Without workers, only the part that a busy GPU did not hide can be won.
     fetch_s = pipeline.fetch.unstarved_s if workers else pipeline.wait_s
@@ -137,7 +110,7 @@ def _with_loader(job: JobProfile, split: WaitSplit) -> Costs:
         blocked_s=blocked_s,
         serial_input_s=max(plain.serial_input_s - making_wait_s, HAND_OVER_S / 2 if workers else 0),
         workers=workers - pipeline.idle_workers,
-        cores=job.cores.free_for_rank,
+        cores=cores.free_for_rank,
         trainer_cores=min(_trainer_cpu_s(pipeline) / pipeline.rest_s, threads),
         fetch_cores=max(pipeline.fetch.cpu_s / making_s, 1) if making_s else 1,
     )

@@ -1,22 +1,50 @@
-"""What only a timeline can tell, and what it cannot."""
+"""What a profiler's timelines tell, and what they cannot."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from stoker.advisor.diagnosis import parts
-from stoker.advisor.diagnosis.job import JobProfile
+from stoker.advisor.diagnosis.exposure import SENDING
+from stoker.advisor.diagnosis.profile import JobProfile
 from stoker.advisor.diagnosis.rank import MIN_STEPS, RankProfile
-from stoker.advisor.diagnosis.trace_figures import describe
-from stoker.advisor.diagnosis.traced_parts import SENDING
 from stoker.advisor.judging.judge import NOTABLE_SHARE
+from stoker.advisor.redaction import redact
 from stoker.advisor.report.schema import Group
-from stoker.advisor.report.trace import Trace
+from stoker.advisor.report.text import shortened
+from stoker.advisor.report.trace import (
+    Trace,
+    TraceDevice,
+    TraceGap,
+    TraceRank,
+    TraceStep,
+    TraceTotal,
+)
 from stoker.advisor.units import counted, duration
 from stoker.tools.evidence.job import VERDICT_SHARE
+from stoker.tools.evidence.stacks import Frame
+from stoker.tools.evidence.timeline import (
+    DeviceTime,
+    IdleGap,
+    SyncPoint,
+    Timeline,
+    Total,
+    TracedStage,
+)
 
 _MEASURE = "Run the job under `stoker run`"
+
+_NO_DEVICE = DeviceTime(busy_s=0, communication_s=0, after_window_s=0)
+_MAX_NAME_CHARS = 120
+_HOST_PHASES = {
+    "wait": "waiting for a batch",
+    "upload": "copying to the GPU",
+    "sync": "waiting for the GPU",
+    "reduce": "waiting for other ranks",
+    "update": "optimizer",
+    "between": "outside the model",
+}
 
 
 class _Words(NamedTuple):
@@ -58,7 +86,7 @@ def trace_section(job: JobProfile) -> Trace | None:
 
 
 def why_unknown(job: JobProfile) -> str | None:
-    """Set where the timelines allow no verdict: why, and what to measure."""
+    """Returns why the timelines allow no verdict, if so, and what to measure."""
     if not job.ranks and any(each.device_is_missing for each in job.evidence.timelines):
         return _words(job).record_kernels
     if not job.is_traced:
@@ -99,7 +127,7 @@ def why_unknown(job: JobProfile) -> str | None:
 
 
 def waits_only_at_start(rank: RankProfile) -> bool:
-    """In a trace that skipped no step, of a loader with workers."""
+    """Returns whether a trace that skipped no step waits for workers only in its first."""
     timeline = rank.timeline
     if timeline is None or timeline.loader != "workers" or not timeline.first_steps:
         return False
@@ -111,7 +139,7 @@ def waits_only_at_start(rank: RankProfile) -> bool:
 
 
 def summary(job: JobProfile, verdict: Group) -> str:
-    """The verdict's sentence, which claims no more than the traces show."""
+    """Returns the verdict's sentence, which claims no more than the traces show."""
     share, waiting = job.losses.get(verdict, 0), job.losses["input"]
     copying = job.most_starved_rank.share(parts.COPY, SENDING)
     if verdict == "input":
@@ -130,8 +158,9 @@ def summary(job: JobProfile, verdict: Group) -> str:
 
 
 def gaps_of(job: JobProfile) -> Iterator[str]:
-    """For a job that was judged from traces."""
-    rank = job.most_starved_rank
+    """Yields what was not measured of a job that was judged from traces."""
+    rank, timeline, words = job.most_starved_rank, job.most_starved_rank.timeline, _words(job)
+    assert timeline
     if not job.has_every_rank:
         traced = f"Only {len(job.ranks)} of {job.world_size} ranks' traces were given"
         if job.world_size == len(job.ranks):
@@ -146,13 +175,6 @@ def gaps_of(job: JobProfile) -> Iterator[str]:
         yield f"The trace has only {counted(rank.steps, 'step')}, which may not be typical."
     if not rank.trains and not job.is_tensorflow:
         yield "No backward pass was seen, so this may not be training."
-    yield from _unseen(rank, _words(job))
-
-
-def _unseen(rank: RankProfile, words: _Words) -> Iterator[str]:
-    timeline = rank.timeline
-    if timeline is None:
-        return
     if timeline.loader is None:
         yield f"Input wait is missing: the training thread has no {words.loader} spans."
     if timeline.device is None:
@@ -167,3 +189,125 @@ def _unseen(rank: RankProfile, words: _Words) -> Iterator[str]:
     if not timeline.has_stacks:
         yield words.no_stacks
     yield f"A trace shows no cores, workers or storage, and profiling slows the host. {_MEASURE}."
+
+
+def describe(timelines: Sequence[Timeline], shown: Timeline) -> Trace:
+    """Returns the report's `trace` section, with the details of the `shown` timeline."""
+    device = shown.device or _NO_DEVICE
+    return Trace(
+        ranks=[_rank(timeline) for timeline in timelines],
+        devices=[
+            TraceDevice(
+                rank=timeline.rank,
+                index=use.index,
+                name=use.name,
+                busy_share=use.busy_s / timeline.window_s,
+                kernels=use.kernels,
+                kernel_ms=_ms(use.kernel_s),
+                first_to_last_kernel_ms=_ms(use.first_to_last_kernel_s),
+            )
+            for timeline in timelines
+            for use in (timeline.device or _NO_DEVICE).devices
+        ],
+        shown_rank=shown.rank,
+        idle_gaps=[_gap(gap) for gap in device.idle_gaps],
+        sync_points=[_sync(point, shown.window_s) for point in device.sync_points],
+        copies=_totals(device.copies, shown.window_s),
+        operators=_totals(shown.operators, shown.window_s),
+        kernels=_totals(device.kernels, shown.window_s),
+        stages=[_stage(stage, shown) for stage in shown.stages],
+        steps=[
+            TraceStep(
+                number=step.number,
+                start_ms=_ms(step.start_s),
+                ms=_ms(step.seconds),
+                input_wait_ms=step.input_wait_s and _ms(step.input_wait_s),
+                device_busy_ms=step.device_busy_s and _ms(step.device_busy_s),
+            )
+            for step in shown.first_steps
+        ],
+    )
+
+
+def _ms(seconds: float) -> float:
+    return round(seconds * 1000, 6)
+
+
+def _name(text: str) -> str:
+    return shortened(redact(text.removeprefix("void ")), _MAX_NAME_CHARS)
+
+
+def _place(frame: Frame | None) -> str | None:
+    return f"{frame.file}:{frame.line} in {frame.function}" if frame else None
+
+
+def _rank(timeline: Timeline) -> TraceRank:
+    def share(seconds: float | None) -> float | None:
+        return seconds and seconds / timeline.window_s
+
+    device, count = timeline.device, timeline.step_count
+    return TraceRank(
+        source=timeline.source,
+        rank=timeline.rank,
+        window_ms=_ms(timeline.window_s),
+        steps_from=timeline.steps_from,
+        steps=count or None,
+        mean_ms=_ms(timeline.steps_s / count) if count else None,
+        loader=timeline.loader,
+        loader_span_share=share(timeline.loader_s),
+        input_wait_share=share(timeline.input_wait_s),
+        device_busy_share=share(device.busy_s) if device else None,
+        communication_share=share(device.communication_s) if device else None,
+        exposed_communication_share=share(timeline.exposed_communication_s),
+    )
+
+
+def _totals(totals: Sequence[Total], window_s: float) -> list[TraceTotal]:
+    return [
+        TraceTotal(
+            name=_name(total.name),
+            count=total.count,
+            ms=_ms(total.seconds),
+            share=total.seconds / window_s,
+            bytes=total.bytes,
+        )
+        for total in totals
+    ]
+
+
+def stage_name(stage: TracedStage) -> str:
+    """Returns a stage's name and the next one's, as several are often of one kind."""
+    return _name(" → ".join([stage.name, *stage.consumers[:1]]))
+
+
+def _stage(stage: TracedStage, timeline: Timeline) -> TraceTotal:
+    seconds = stage.wait_share * (timeline.loader_s or 0)
+    return TraceTotal(
+        name=stage_name(stage),
+        count=stage.waits,
+        ms=_ms(seconds),
+        share=seconds / timeline.window_s,
+    )
+
+
+def _sync(point: SyncPoint, window_s: float) -> TraceTotal:
+    return TraceTotal(
+        name=_name(f"{point.call} in {point.operator}" if point.operator else point.call),
+        count=point.count,
+        ms=_ms(point.seconds),
+        share=point.seconds / window_s,
+        place=_place(point.frame),
+    )
+
+
+def _gap(gap: IdleGap) -> TraceGap:
+    activity = _HOST_PHASES.get(gap.phase, gap.phase)
+    if gap.host_span and not gap.host_span.startswith("enumerate(DataLoader)"):
+        activity += f": {_name(gap.host_span)}"
+    return TraceGap(
+        start_ms=_ms(gap.start_s),
+        ms=_ms(gap.seconds),
+        step=gap.step,
+        host_activity=activity,
+        place=_place(gap.frame),
+    )

@@ -5,11 +5,10 @@ import re
 from collections.abc import Iterator
 
 from stoker.advisor.diagnosis import timelines
-from stoker.advisor.diagnosis.job import JobProfile
+from stoker.advisor.diagnosis.libraries.tf_times import filling_cache
+from stoker.advisor.diagnosis.profile import JobProfile
 from stoker.advisor.diagnosis.rank import MIN_STEPS
 from stoker.advisor.diagnosis.rules.memory import trainer_growth
-from stoker.advisor.diagnosis.tf_feed import TfFeed, filling_cache
-from stoker.advisor.judging.judge import NOTABLE_SHARE
 from stoker.advisor.report.text import place
 from stoker.advisor.units import counted, size
 from stoker.tools.evidence.job import Launch
@@ -82,30 +81,6 @@ def _why_not_loaded(launch: Launch | None) -> str:
     )
 
 
-def _tf_data_gaps(feed: TfFeed) -> Iterator[str]:
-    if not feed.is_timed and feed.wait_share >= NOTABLE_SHARE and not feed.keras_input:
-        yield (
-            "tf.data did not time its stages. It does not with autotuning off, under a "
-            "tf.distribute strategy, in an iterator restored from a checkpoint, or in old releases."
-        )
-    if feed.use.batches_per_call > 1:
-        yield (
-            "A graph draws several batches a call, so the wait is a lower bound: it may be longer "
-            "by the cost of one call, about 1 ms, for each batch."
-        )
-    if service := feed.record.service:
-        if service.sharding == "DYNAMIC":
-            yield (
-                "DYNAMIC sharding gives each sample at most once: a worker that restarts loses "
-                "the rest of its split. Lost samples were not counted."
-            )
-        elif service.sharding == "OFF" and feed.service_workers is None:
-            yield (
-                "With sharding OFF each of the service's workers gives every sample, and their "
-                f"number is not known. `stoker stream {service.address}` counts them."
-            )
-
-
 def gaps_of(job: JobProfile) -> Iterator[str]:
     evidence = job.evidence
     yield from evidence.gaps
@@ -147,8 +122,7 @@ def gaps_of(job: JobProfile) -> Iterator[str]:
         )
     if pipeline and pipeline.settings.num_workers and not pipeline.workers:
         yield "No worker left a record, so the time to make a batch is not split into stages."
-    if job.tf_feed:
-        yield from _tf_data_gaps(job.tf_feed)
+    yield from job.library.gaps()
     if (growth := trainer_growth(job, rank)) and (cache := filling_cache(rank.trainer)):
         yield (
             f"Memory grows by {size(growth.per_s)} a second while cache() at "

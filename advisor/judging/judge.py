@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Self
 
 from msgspec.structs import replace
 
-from stoker.advisor.judging.causes import OUTSIDE_THE_PIPELINE
+from stoker.advisor.judging.causes import CAUSES, OUTSIDE_THE_PIPELINE, Cause
 from stoker.advisor.judging.fixes import OPPOSITES, FixKind
-from stoker.advisor.report.schema import Finding, NotAdvised, PlanItem
+from stoker.advisor.report.schema import Finding, Location, PlanItem
 
 # Losses below this share of the step raise no alarm.
 NOTABLE_SHARE = 0.1
@@ -25,7 +26,33 @@ class Diagnosis:
     breaks_job: bool = False
     # Known to set the pace although it has no cost of its own, so it outranks those that have.
     sets_pace: bool = False
-    not_advised: NotAdvised | None = None
+
+    @classmethod
+    def of(
+        cls,
+        cause: Cause,
+        summary: str,
+        *fixes: PlanItem | str,
+        evidence: Iterable[str] = (),
+        location: Location | None = None,
+        rank: int | None = None,
+        cost_share: float | None = None,
+        suspected: bool = False,
+        breaks_job: bool = False,
+    ) -> Self:
+        """Returns a finding with its fixes. A fix given as text refers to the cause's own guide."""
+        finding = Finding(
+            cause=cause,
+            summary=summary,
+            evidence=list(evidence),
+            location=location,
+            rank=rank,
+            cost_share=cost_share,
+            suspected=suspected,
+        )
+        guides = [CAUSES[cause].guide]
+        remedies = [PlanItem(action=f, guides=guides) if isinstance(f, str) else f for f in fixes]
+        return cls(finding, remedies, breaks_job)
 
 
 def judge(

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from stoker.advisor.diagnosis import parts
-from stoker.advisor.diagnosis.job import JobProfile
-from stoker.advisor.diagnosis.kafka_use import KafkaUse
-from stoker.advisor.diagnosis.libraries.kafka import consumer_diagnoses
-from stoker.advisor.diagnosis.places import locate
+from stoker.advisor.diagnosis.libraries.kafka import Kafka
+from stoker.advisor.diagnosis.profile import JobProfile
 from stoker.advisor.diagnosis.rank import RankProfile
+from stoker.advisor.diagnosis.stacks import locate
 from stoker.advisor.judging.causes import Cause
 from stoker.advisor.judging.judge import Diagnosis, ranked
 from stoker.advisor.report.schema import Finding, Location, PlanItem, Report
@@ -74,10 +73,10 @@ def consuming_job(name: str, report: Report, profile: JobProfile | None) -> Cons
             "Make one with: stoker run -- python train.py"
         )
     profile = profile if profile and profile.ranks else None
-    use = profile.kafka if profile else None
+    use = profile.source if profile and isinstance(profile.source, Kafka) else None
     kafka_advice = [item for item in report.plan if "kafka" in item.guides]
     if use:
-        losses = list(consumer_diagnoses(use))
+        losses = list(use.diagnose())
     else:
         losses = [
             Diagnosis(found, kafka_advice[:1])
@@ -120,7 +119,7 @@ def _reported_window(report: Report) -> tuple[float, float] | None:
     return ended_unix_s - steps.count * steps.mean_ms / 1000, ended_unix_s
 
 
-def _longest_pause(job: JobProfile, use: KafkaUse | None) -> Pause | None:
+def _longest_pause(job: JobProfile, use: Kafka | None) -> Pause | None:
     pauses = (pause for rank in job.ranks for pause in _pauses(rank, use))
     return max(pauses, key=lambda pause: pause.seconds, default=None)
 
@@ -134,7 +133,7 @@ def _longest_reported_pause(report: Report) -> Pause | None:
     return Pause(longest_ms / 1000, None, not report.loaders, validates or not is_whole)
 
 
-def _pauses(rank: RankProfile, use: KafkaUse | None) -> Iterator[Pause]:
+def _pauses(rank: RankProfile, use: Kafka | None) -> Iterator[Pause]:
     for ledger in rank.trainer.ledgers:
         if not rank.is_training(ledger):
             if ledger.loader and ledger.steps:
@@ -156,7 +155,7 @@ def _pauses(rank: RankProfile, use: KafkaUse | None) -> Iterator[Pause]:
             yield Pause(seconds, location, counts_waits and not location and polls_s > seconds / 2)
 
 
-def _line_that_took(rank: RankProfile, use: KafkaUse | None, seconds: float) -> Location | None:
+def _line_that_took(rank: RankProfile, use: Kafka | None, seconds: float) -> Location | None:
     lines = [
         (line, line_s)
         for kind, tally in rank.thread_parts.items()

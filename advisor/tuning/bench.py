@@ -8,8 +8,8 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from stoker.advisor.diagnosis.job import JobProfile
 from stoker.advisor.diagnosis.pipeline import Pipeline
+from stoker.advisor.diagnosis.profile import JobProfile
 from stoker.advisor.report.tuning import Stage, Trial
 from stoker.advisor.tuning import timing
 from stoker.advisor.tuning.late_writes import LateWrite, LateWrites

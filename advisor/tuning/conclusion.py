@@ -6,13 +6,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from stoker.advisor.diagnosis.job import JobProfile
 from stoker.advisor.diagnosis.libraries.dataloader import (
     PERSISTENCE_RISK,
     RANDOM_STREAMS_RISK,
     spell,
 )
 from stoker.advisor.diagnosis.pipeline import Pipeline
+from stoker.advisor.diagnosis.profile import JobProfile
 from stoker.advisor.judging.fixes import Need, worker_needs
 from stoker.advisor.report.schema import PlanItem, Report
 from stoker.advisor.report.text import place

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import msgspec
 from msgspec.structs import replace
 
-from stoker.advisor.diagnosis.job import JobProfile
+from stoker.advisor.diagnosis.profile import JobProfile
 from stoker.advisor.diagnosis.rules import hang
 from stoker.advisor.tuning.tuner import Terms
 from stoker.tools.errors import StokerError
@@ -57,7 +57,7 @@ def look(sandbox: Sandbox, terms: Terms) -> JobEvidence:
 
 
 def _refuse_tensorflow(job: JobProfile) -> None:
-    if job.tf_feed or (job.is_tensorflow and not (job.ranks and job.pipeline)):
+    if job.library.name == "tf.data" or (job.is_tensorflow and not (job.ranks and job.pipeline)):
         raise StokerError(
             "`stoker tune` tunes only PyTorch DataLoaders, and this TensorFlow job has none. "
             "`stoker run -- COMMAND` measures it, and names the tf.data stage to change."

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from stoker.advisor.diagnosis.job import JobProfile
+from stoker.advisor.diagnosis.profile import JobProfile
 from stoker.advisor.tuning.setups import Setup
 from stoker.advisor.units import size
 

@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
-from stoker.advisor.diagnosis.job import JobProfile
 from stoker.advisor.diagnosis.pipeline import Pipeline
+from stoker.advisor.diagnosis.profile import JobProfile
 from stoker.advisor.report.tuning import Result
 from stoker.advisor.tuning.bench import Bench, pooled
 from stoker.advisor.tuning.confirm import LEAST_PAIRS, Gain, confirm

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import pytest
 from msgspec.structs import replace
 
-from stoker.advisor.diagnosis.kafka_use import work_of
+from stoker.advisor.diagnosis.libraries.kafka import work_of
 from stoker.advisor.report.schema import Finding, Loader, Location, Report, Steps, StepTime
 from stoker.advisor.streams.kafka_job import consuming_job
 from stoker.advisor.streams.kafka_report import kafka_report

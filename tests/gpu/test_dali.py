@@ -63,8 +63,7 @@ def test_decoding_on_the_cpu_is_told_to_move(tmp_path):
 
 
 def test_the_starting_pipeline_gives_images_on_the_gpu(tmp_path):
-    from stoker.advisor.diagnosis.image_work import ImageWork
-    from stoker.advisor.diagnosis.libraries.dali_adoption import starting_pipeline
+    from stoker.advisor.diagnosis.rules.gpu_preprocessing import ImageWork, starting_pipeline
     from stoker.evals.workloads.dali_common import photos
 
     names = {}

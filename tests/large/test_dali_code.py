@@ -6,8 +6,7 @@ import pytest
 import torch
 from nvidia.dali.plugin.pytorch import DALIGenericIterator
 
-from stoker.advisor.diagnosis.image_work import ImageWork
-from stoker.advisor.diagnosis.libraries.dali_adoption import starting_pipeline
+from stoker.advisor.diagnosis.rules.gpu_preprocessing import ImageWork, starting_pipeline
 from stoker.evals.workloads.dali_common import photos
 from stoker.knowledge.library import load_guides
 

@@ -1,1 +1,1 @@
-"""The advice that is particular to one loading library. The rules choose among it."""
+"""A `Library` for each loader. To add one, put a file with a subclass here."""

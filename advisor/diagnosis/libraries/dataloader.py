@@ -1,22 +1,31 @@
-"""How many workers a DataLoader should have, and the advice that says so."""
+"""PyTorch's DataLoader, as the probe or py-spy saw it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
-from stoker.advisor.diagnosis.cores import Cores
-from stoker.advisor.diagnosis.job import JobProfile
-from stoker.advisor.diagnosis.libraries.kafka import COUNT_PARTITIONS
-from stoker.advisor.diagnosis.pipeline import Pipeline
-from stoker.advisor.diagnosis.sharding import is_safe_to_add_workers
+from stoker.advisor.diagnosis.cores import Cores, FetchTime
+from stoker.advisor.diagnosis.feed import Explanation, Feed, Library, Stage, WorkerPool
+from stoker.advisor.diagnosis.libraries.kafka import COUNT_PARTITIONS, Kafka
+from stoker.advisor.diagnosis.pipeline import Pipeline, is_safe_to_add_workers
+from stoker.advisor.diagnosis.profile import JobProfile
+from stoker.advisor.diagnosis.stacks import Tally
+from stoker.advisor.diagnosis.stages import StageName
 from stoker.advisor.diagnosis.step_model import (
     HAND_OVER_S,
     HEADROOM,
+    Costs,
     affordable_workers,
+    costs_with_loader,
+    costs_without_loader,
     step_with_workers_s,
+    step_without_workers_s,
 )
+from stoker.advisor.judging.causes import Cause
 from stoker.advisor.judging.fixes import FixKind, Need
+from stoker.advisor.judging.judge import NOTABLE_SHARE, Diagnosis
 from stoker.advisor.report.schema import Location, PlanItem, Setting
 from stoker.advisor.report.text import place
+from stoker.advisor.units import counted, duration
 
 NO_WORKERS = "The DataLoader has no workers, so training stops while each batch is made."
 RANDOM_STREAMS_RISK = "Another worker count changes the random streams of augmentations."
@@ -25,6 +34,192 @@ PERSISTENCE_RISK = (
     "seeded shuffle from the second epoch on."
 )
 _SHORT_EPOCH_S = 60
+_EVERY_BATCH = 0.9
+
+
+class DataLoader(Library):
+    name = "torch"
+    title = "the DataLoader"
+
+    @property
+    def pipeline(self) -> Pipeline:
+        assert self.job.pipeline
+        return self.job.pipeline
+
+    def feed(self) -> Feed:
+        pipeline, split = self.pipeline, self.job.wait_split
+        if split is None:
+            return Feed(self)
+        return Feed(
+            self,
+            wait_share=split.making + split.delivering,
+            location=pipeline.location,
+            rank=self.job.starved_alone,
+            pools=[self._workers(split.making)],
+            restart_share=split.restarting,
+            hand_over_share=split.delivering - pipeline.stage_s("sampler") / pipeline.step_s,
+        )
+
+    def _workers(self, wait_share: float) -> WorkerPool:
+        pipeline, cores, count = self.pipeline, self.job.cores, self.pipeline.settings.num_workers
+        helps = would_help(pipeline, cores)
+        best_s = 0.0
+        if helps and count:
+            best_s = step_with_workers_s(pipeline, cores, best_count(pipeline, cores))
+        times = (
+            f"A batch takes {duration(pipeline.fetch_s)} to make, "
+            f"and {duration(pipeline.rest_s)} to train on."
+        )
+        allowed = f"This rank may use {counted(cores.for_rank, 'core')}."
+        return WorkerPool(
+            wait_share=wait_share,
+            size=count,
+            evidence=[times, allowed] if pipeline.is_counted else [allowed],
+            stages=[self._stage(name, tally) for name, tally in pipeline.stages.items()],
+            has_every_stage=True,
+            blocked_share=pipeline.fetch.blocked_share,
+            starved_share=pipeline.fetch.starved_share,
+            more_workers=[_more_workers(self.job, pipeline)] if helps else None,
+            winnable_share=1 - best_s / pipeline.step_s,
+            summary=None if count else NO_WORKERS,
+            more_prefetch=_deeper_prefetch(pipeline) if count and pipeline.is_uneven else None,
+        )
+
+    def _stage(self, name: StageName, tally: Tally) -> Stage:
+        pipeline = self.pipeline
+        apart = name.kind == "sampler" and pipeline.settings.num_workers
+        return Stage(
+            kind=name.kind,
+            name=name.name,
+            share=tally.seconds / pipeline.fetch_s,
+            seconds=tally.seconds if pipeline.is_counted else None,
+            location=tally.location(),
+            lines=tally,
+            cost_share=min(tally.seconds, pipeline.wait_s) / pipeline.step_s if apart else None,
+            evidence=list(_use_of_time(pipeline.fetch)),
+        )
+
+    def costs(self) -> Costs | None:
+        if self.job.wait_split and not self.pipeline.serial_s:
+            return costs_with_loader(self.job.wait_split, self.job.cores)
+        hides_pace = self.job.wait_split or self.pipeline.fed_by
+        return None if hides_pace else costs_without_loader(self.rank)
+
+    def diagnose(self) -> Iterator[Diagnosis]:
+        """Yields the wait for a stream, some of whose workers have nothing to read."""
+        pipeline, count = self.pipeline, self.pipeline.settings.num_workers
+        share = pipeline.wait_s / pipeline.step_s
+        if not pipeline.idle_workers or share < NOTABLE_SHARE:
+            return
+        cause, noun = Cause.TOO_FEW_SHARDS, "shard"
+        fix = PlanItem(
+            action=f"Split {pipeline.loader.dataset} into at least {count * self.job.world_size} "
+            "shards, so that each worker of each rank has one. Until then, more workers cannot "
+            "help.",
+            guides=["iterable-sharding"],
+            needs=[Need.FORMAT],
+        )
+        if isinstance(self.job.source, Kafka):
+            cause, noun, fix = Cause.TOO_FEW_PARTITIONS, "partition", COUNT_PARTITIONS
+        summary = (
+            f"{pipeline.idle_workers} of the {count} workers made no batches, as when there is no "
+            f"{noun} left for them."
+        )
+        yield Diagnosis.of(cause, summary, fix, location=pipeline.location, cost_share=share)
+
+    def explain_restart(self, share: float) -> Explanation:
+        pipeline = self.pipeline
+        evidence = []
+        if pipeline.restarts_per_batch:
+            each_s = share * pipeline.step_s / pipeline.restarts_per_batch
+            count = round(1 / pipeline.restarts_per_batch)
+            batches = "batch" if count == 1 else counted(count, "batch")
+            evidence.append(f"That is {duration(each_s)} for every {batches}.")
+            for line, seconds in pipeline.start_up.lines()[:1]:
+                if seconds > max(each_s / 3, pipeline.fetch_s):
+                    evidence.append(f"Each new worker spends {duration(seconds)} at {place(line)}.")
+        where = place(pipeline.location)
+        if pipeline.restarts_per_batch > _EVERY_BATCH and not pipeline.ledger.exhausted:
+            summary = "A new pass over the loader is started for every batch, and then dropped."
+            remedy: PlanItem | str = PlanItem(
+                action=f"Make one iterator over the loader at {where} and keep it: "
+                "next(iter(loader)) starts over each time, and throws away what was prefetched.",
+                risk="The job then goes through its data in turn. Until now it has drawn each "
+                "pass's first batch, which without shuffling is always the same.",
+                guides=["persistent-workers"],
+            )
+        elif pipeline.settings.persistent_workers or not pipeline.settings.num_workers:
+            summary = "Each pass over the loader is slow to start."
+            remedy = (
+                f"Build the loader at {where} once, and start fewer passes over it: lengthen "
+                "the epoch with a sampler that repeats, and keep set-up out of __iter__."
+            )
+        else:
+            summary = (
+                "Workers are started and stopped for every epoch; more of them would be slower."
+            )
+            remedy = PlanItem(
+                action=f"Set persistent_workers=True on the DataLoader at {where}, and build that "
+                "loader only once.",
+                settings={"persistent_workers": True},
+                speedup=round(1 / (1 - share), 2),
+                basis="predicted",
+                risk=PERSISTENCE_RISK,
+                guides=["persistent-workers"],
+            )
+        return Explanation(summary, [remedy], evidence)
+
+    def explain_hand_over(self, share: float) -> Explanation:
+        pipeline, settings = self.pipeline, self.pipeline.settings
+        where = place(pipeline.location)
+        evidence = [f"The workers are busy {pipeline.worker_busy_share:.0%} of the time."]
+        if pipeline.is_counted:
+            evidence.append(
+                f"A batch takes {duration(pipeline.fetch_s)} to make, yet training waits "
+                f"{duration(pipeline.wait_s)} for it."
+            )
+        cause, summary = None, "Passing batches from the workers to training is slow."
+        burst = pipeline.ledger.longest_burst
+        depth = math.ceil(burst / settings.num_workers)
+        made_late = pipeline.fetch_s / settings.num_workers > pipeline.wait_s / 2
+        if depth > (settings.prefetch_factor or depth) and made_late:
+            cause = Cause.TOO_LITTLE_PREFETCH
+            summary = f"Training draws {burst} batches at once, which is more than are prefetched."
+            remedy = PlanItem(
+                action=f"Set prefetch_factor={depth} on the DataLoader at {where}.",
+                settings={"prefetch_factor": depth},
+                risk="Each batch in flight takes shared memory.",
+                guides=["prefetch"],
+                kind=FixKind.MORE_PREFETCH,
+            )
+        elif pipeline.stage_s("pin") > 0.7 * pipeline.step_s:
+            summary = "One thread pins every batch, and it cannot keep up."
+            remedy = PlanItem(
+                action=f"Make the batches of the loader at {where} smaller in bytes: keep them "
+                "as uint8, and convert on the GPU.",
+                guides=["pin-memory"],
+            )
+        elif pipeline.fetch_s < pipeline.wait_s:
+            summary = "Passing a batch from a worker costs more than making it."
+            then_s = step_without_workers_s(pipeline, self.job.cores)
+            remedy = PlanItem(
+                action=f"Set num_workers=0 on the DataLoader at {where}, and remove "
+                "prefetch_factor and persistent_workers if they are set.",
+                settings={"num_workers": 0},
+                speedup=round(pipeline.step_s / then_s, 2),
+                basis="predicted",
+                risk=RANDOM_STREAMS_RISK,
+                guides=["worker-overhead"],
+                needs=[Need.FEWER_WORKERS],
+                kind=FixKind.FEWER_WORKERS,
+            )
+        else:
+            remedy = PlanItem(
+                action=f"Have the loader at {where} return a few large tensors for each batch, "
+                "not many small ones, arrays or Python objects.",
+                guides=["worker-overhead"],
+            )
+        return Explanation(summary, [remedy], evidence, cause=cause)
 
 
 def best_count(pipeline: Pipeline, cores: Cores) -> int:
@@ -62,9 +257,9 @@ def some_workers(location: Location | None = None) -> PlanItem:
     )
 
 
-def more_workers(job: JobProfile, pipeline: Pipeline) -> PlanItem:
+def _more_workers(job: JobProfile, pipeline: Pipeline) -> PlanItem:
     """Returns the advice to use the best count of workers, or to check first that it is safe."""
-    if job.kafka:
+    if isinstance(job.source, Kafka):
         return COUNT_PARTITIONS
     cores = job.cores
     where = f" at {place(pipeline.location)}" if pipeline.location else ""
@@ -106,3 +301,26 @@ def more_workers(job: JobProfile, pipeline: Pipeline) -> PlanItem:
 
 def spell(settings: Mapping[str, Setting]) -> str:
     return ", ".join(f"{name}={value}" for name, value in settings.items())
+
+
+def _use_of_time(fetch: FetchTime) -> Iterator[str]:
+    running = 1 - fetch.blocked_share - fetch.starved_share
+    running = max(running, 0) if fetch.helpers_share else fetch.running_share
+    yield (
+        f"While making batches, {running:.0%} of the time is on a CPU, "
+        f"{fetch.blocked_share:.0%} blocked and {fetch.starved_share:.0%} queued for a CPU."
+    )
+    if fetch.helpers_share:
+        yield "That counts the programs or threads that it waits for."
+
+
+def _deeper_prefetch(pipeline: Pipeline) -> PlanItem:
+    depth = 4 * (pipeline.settings.prefetch_factor or 2)
+    return PlanItem(
+        action=f"Set prefetch_factor={depth} at {place(pipeline.location)}, so that finished "
+        "batches cover for a slow one.",
+        settings={"prefetch_factor": depth},
+        risk="Each batch in flight takes shared memory. It cannot lift the workers' mean rate.",
+        guides=["prefetch"],
+        kind=FixKind.MORE_PREFETCH,
+    )

@@ -1,201 +1,295 @@
-"""What to change in a slow tf.data stage, and whether the tf.data service would help."""
+"""A tf.data pipeline as the probe saw it: which stage holds training up, and why."""
 
-import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
 
-from stoker.advisor.diagnosis.step_model import (
-    HEADROOM,
+from stoker.advisor.diagnosis.feed import Explanation, Feed, Fixes, Library, Stage, WorkerPool
+from stoker.advisor.diagnosis.libraries.tf_fixes import (
+    cheaper,
+    in_parallel,
+    misplaced_stages,
+    more_service_workers,
+    overlap_reads,
+    service_would_not_help,
+    weigh_service,
 )
-from stoker.advisor.diagnosis.tf_feed import Stage, TfFeed
-from stoker.advisor.diagnosis.waits import BLOCKED_CORES
+from stoker.advisor.diagnosis.libraries.tf_times import TfTimes, TimedStage
+from stoker.advisor.diagnosis.stages import BLOCKED_CORES, CONTENDED_SHARE, is_at_lock
 from stoker.advisor.judging.fixes import Need
+from stoker.advisor.judging.judge import NOTABLE_SHARE, Diagnosis
+from stoker.advisor.report import schema
 from stoker.advisor.report.schema import NotAdvised, PlanItem, Setting
 from stoker.advisor.report.text import place
-from stoker.advisor.units import counted, duration
+from stoker.advisor.units import counted, duration, in_ms
+from stoker.tools.evidence.processes import LoaderRecord
 
-_MOST_CALLS = 64
-_RANDOM_STREAMS = "Random ops in it draw in another order."
-_KERAS_ADVICE = {
-    "arrays": "Take several steps in each call: raise steps_per_execution in compile.",
-    "generator": "Turn the generator into a keras.utils.PyDataset, and give that workers.",
-    "PyDataset": "Give the PyDataset {more}workers: pass workers=N to its super().__init__, with "
-    "use_multiprocessing=True if it computes in Python.",
-}
-
-_AT_MOST_ONCE = (
-    "Use ShardingPolicy.DYNAMIC: OFF gives each sample once for each worker. DYNAMIC changes the "
-    "order, and loses samples when a worker restarts. The network must carry the batches."
-)
+_CAN_RUN_IN_PARALLEL = ("map", "interleave", "reader", "batch")
 
 
-def in_parallel(feed: TfFeed, stage: Stage) -> PlanItem:
-    """Returns the advice to run a stage that computes on several cores."""
-    # The cores must still do the whole step's work.
-    use = feed.rank.trainer.cpu
-    busy_cores = use.process_s / use.wall_s if use.wall_s else feed.busy_cores
-    least_s = feed.step_s * busy_cores / feed.cores.for_rank
-    predictable = feed.state == "computing" and not stage.record.python and not feed.is_crowded
-    speedup = _speedup(feed, stage, feed.cores.for_rank, least_s) if predictable else None
-    argument = "num_parallel_reads" if stage.record.kind == "reader" else "num_parallel_calls"
-    python_risk = "Python code gains only while it lets go of the GIL, and must be thread-safe."
-    return PlanItem(
-        action=f"Pass {argument}=tf.data.AUTOTUNE to the {stage.name} at {place(stage.location)}.",
-        settings={argument: "AUTOTUNE"},
-        speedup=speedup,
-        basis="predicted" if speedup else "guide",
-        risk=python_risk if stage.record.python else _RANDOM_STREAMS,
-        guides=["tf-data"],
+class TfData(Library):
+    name = "tf.data"
+    title = "tf.data"
+
+    @cached_property
+    def times(self) -> TfTimes:
+        ledger = self.rank.slowest_ledger
+        assert ledger.loader
+        assert ledger.loader.tf_data
+        return TfTimes(self.rank, ledger, ledger.loader.tf_data, self.job.cores)
+
+    def feed(self) -> Feed:
+        times, share = self.times, self.times.wait_share
+        if not times.is_sure_of_wait:
+            return Feed(self, share)
+        stops = share >= NOTABLE_SHARE and not times.prefetches
+        return Feed(
+            self,
+            wait_share=share,
+            location=times.location,
+            pools=list(self._pools()) if self._is_too_slow else (),
+            restart_share=times.restart_share,
+            unprefetched_share=min(share, 1 - share) if stops else None,
+        )
+
+    @property
+    def _is_too_slow(self) -> bool:
+        """Whether training would wait even with a prefetch."""
+        times, share = self.times, self.times.wait_share
+        return (
+            times.is_sure_of_wait and share >= NOTABLE_SHARE and (times.prefetches or share > 0.5)
+        )
+
+    @cached_property
+    def _service(self) -> PlanItem | NotAdvised | None:
+        """The advice for or against the tf.data service, where the stages are too slow."""
+        return weigh_service(self.times) if self._is_too_slow and not _at_lock(self.times) else None
+
+    def _pools(self) -> Iterator[WorkerPool]:
+        times = self.times
+        if stage := _at_lock(times):
+            yield WorkerPool(wait_share=times.wait_share, stages=[stage])
+        elif times.slow_stages:
+            for slow in times.slow_stages:
+                yield from _calls_of(times, slow)
+        else:
+            yield _as_a_whole(times, self.more_cores())
+
+    def diagnose(self) -> Iterator[Diagnosis]:
+        return misplaced_stages(self.times)
+
+    def more_cores(self) -> Fixes:
+        return [self._service] if isinstance(self._service, PlanItem) else []
+
+    def explain_no_prefetch(self, share: float) -> Explanation:
+        fills_cores = self.times.fills_cores
+        fix = PlanItem(
+            action=f"End the pipeline with .prefetch(2), after {place(self.times.location)}.",
+            speedup=None if fills_cores else round(1 / (1 - share), 2),
+            basis="guide" if fills_cores else "predicted",
+            guides=["tf-data"],
+        )
+        evidence = ["tf.data adds a prefetch by itself, but this job's options turn that off."]
+        return super().explain_no_prefetch(share)._replace(fixes=[fix], evidence=evidence)
+
+    def explain_restart(self, share: float) -> Explanation:
+        times = self.times
+        shuffles = [s for s in times.stages if s.record.kind == "shuffle" and s.is_users]
+        refills = ", and fills its shuffle buffer," if shuffles else ""
+        fewer = " Shuffle file names ahead of the costly stages, or cache them." if shuffles else ""
+        action = (
+            "Keep one iterator for all epochs: put repeat() ahead of the prefetch, and count the "
+            f"steps of an epoch (steps_per_epoch in Keras).{fewer}"
+        )
+        if times.keras_input:
+            action = "Run fewer, longer epochs: Keras builds an iterator anew for each one."
+        first_s = share * self.rank.seconds / max(times.ledger.restarts, 1)
+        return Explanation(
+            f"Each epoch starts the pipeline afresh{refills} while training waits.",
+            [PlanItem(action=action, guides=["tf-data", "shuffle-buffers"])],
+            [f"Between two epochs it waits {duration(first_s)} more than for a batch."],
+            shuffles[0].location if shuffles else None,
+        )
+
+    def not_advised(self, input_keeps_up: bool) -> list[NotAdvised]:
+        if input_keeps_up and not self.times.record.service:
+            return [service_would_not_help("training does not wait for data")]
+        return [self._service] if isinstance(self._service, NotAdvised) else []
+
+    def timed_stages(self) -> list[schema.Stage]:
+        timed = [stage for stage in self.times.stages if stage.seconds]
+        whole_s = sum(stage.seconds for stage in timed)
+        return [
+            schema.Stage(
+                kind="tf.data",
+                name=stage.name,
+                share=stage.seconds / whole_s,
+                ms=in_ms(stage.seconds),
+                location=stage.location,
+            )
+            for stage in sorted(timed, key=lambda stage: -stage.seconds)
+        ]
+
+    def gaps(self) -> Iterator[str]:
+        times = self.times
+        if not times.is_timed and times.wait_share >= NOTABLE_SHARE and not times.keras_input:
+            yield (
+                "tf.data did not time its stages. It does not with autotuning off, under a "
+                "tf.distribute strategy, in an iterator restored from a checkpoint, or in old "
+                "releases."
+            )
+        if times.use.batches_per_call > 1:
+            yield (
+                "A graph draws several batches a call, so the wait is a lower bound: it may be "
+                "longer by the cost of one call, about 1 ms, for each batch."
+            )
+        if service := times.record.service:
+            if service.sharding == "DYNAMIC":
+                yield (
+                    "DYNAMIC sharding gives each sample at most once: a worker that restarts "
+                    "loses the rest of its split. Lost samples were not counted."
+                )
+            elif service.sharding == "OFF" and times.service_workers is None:
+                yield (
+                    "With sharding OFF each of the service's workers gives every sample, and "
+                    f"their number is not known. `stoker stream {service.address}` counts them."
+                )
+
+    @staticmethod
+    def settings(loader: LoaderRecord) -> dict[str, Setting]:
+        return loader.tf_data.settings() if loader.tf_data else {}
+
+
+def _at_lock(times: TfTimes) -> Stage | None:
+    """Returns the wait for a shared lock, if that is what slows a Python stage."""
+    share, location = times.python_wait(is_at_lock)
+    stage = next((stage for stage in times.slow_stages if stage.record.python), None)
+    if stage is None or share < CONTENDED_SHARE:
+        return None
+    action = (
+        f"Remove the lock at {place(location)} by giving each thread its own file or client "
+        "(threading.local), or hold it for less time. More parallel calls would only queue for it."
+    )
+    return Stage(
+        kind="lock",
+        summary="The pipeline's Python code waits for a shared lock.",
+        evidence=[f"That takes {share:.0%} of its time.", *_evidence(times, stage)],
+        location=location,
+        fixes=[PlanItem(action=action, guides=["tf-data"])],
     )
 
 
-def overlap_reads(feed: TfFeed, stage: Stage) -> PlanItem:
-    """Returns the advice to overlap a stage's reads, which may outnumber the cores."""
-    kind, at = stage.record.kind, place(stage.location)
-    if feed.keras_input:
-        return _for_keras(feed, feed.keras_input)
-    if kind not in ("map", "reader", "interleave", "flat_map") or not stage.is_users:
-        return PlanItem(
-            action=f"Overlap the reads of the {stage.name} at {at}: read in a parallel map or "
-            "interleave over file names, with a thread for each read "
-            "(threading.private_threadpool_size in tf.data.Options).",
-            guides=["tf-data", "storage-latency"],
-        )
-    needed = (stage.seconds or feed.step_s * stage.calls) / feed.free_step_s
-    calls = min(max(math.ceil(HEADROOM * needed), 2 * math.ceil(stage.calls)), _MOST_CALLS)
-    settings: dict[str, Setting] = {"num_parallel_calls": calls, "deterministic": False}
-    if kind == "reader":
-        settings = {"num_parallel_reads": calls}
-    elif kind != "map":
-        settings = {"cycle_length": calls, **settings}
-    arguments = ", ".join(f"{name}={value}" for name, value in settings.items())
-    action = f"Pass {arguments} to the {stage.name} at {at}."
-    if kind == "flat_map":
-        action = f"Replace flat_map at {at} with interleave({arguments})."
-    cores = math.ceil(feed.cores.for_rank)
-    uses_pool = kind != "reader" and not stage.record.own_threads
-    if uses_pool and calls > (feed.record.pool_threads or cores):
-        settings["private_threadpool_size"] = calls + cores
-        action += (
-            f" Set threading.private_threadpool_size = {calls + cores} on a tf.data.Options, and "
-            "pass that to with_options: each call that waits holds one of tf.data's threads."
-        )
-    speedup = _speedup(feed, stage, calls, feed.batch_cpu_s / feed.cores.for_rank)
-    return PlanItem(
-        action=action,
-        settings=settings,
-        speedup=speedup,
-        basis="predicted" if speedup else "guide",
-        risk="The order of samples changes. The storage must serve that many reads at once.",
-        guides=["tf-data", "storage-latency"],
+def _calls_of(times: TfTimes, stage: TimedStage) -> Iterator[WorkerPool]:
+    """Yields a slow stage's calls as a pool, and then tf.data's threads if they lack cores."""
+    record, cores, subject = stage.record, times.cores.for_rank, f"The {stage.name}"
+    tunable = stage.is_users and record.kind in _CAN_RUN_IN_PARALLEL
+    # tf.data makes a map parallel by itself, unless it has state.
+    serial = stage.calls <= 1 and (record.parallel_calls or 1) == 1
+    at_once = "one element at a time" if serial else f"{stage.calls:g} elements at a time"
+    if given := times.keras_input:
+        subject = "Cutting batches from the arrays" if given == "arrays" else f"The {given}"
+        at_once = "in too few workers" if times.has_keras_workers else "one batch at a time"
+    share = stage.pace_s / sum(each.pace_s for each in times.slow_stages) if times.is_timed else 1
+    evidence, line = list(_evidence(times, stage)), times.python_line(stage)
+    # Too few calls are found where the stage is declared, and slow work in its own code.
+    pool = WorkerPool(
+        wait_share=times.wait_share,
+        part=share,
+        location=stage.location,
+        evidence=evidence,
+        summary=f"{subject} works on {at_once}.",
     )
 
+    def work(kind: str, summary: str, fix: PlanItem) -> list[Stage]:
+        return [Stage(kind=kind, summary=summary, evidence=evidence, location=line, fixes=[fix])]
 
-def _for_keras(feed: TfFeed, given: str) -> PlanItem:
-    action = _KERAS_ADVICE[given].format(more="more " * feed.has_keras_workers)
-    needs: list[str] = [] if given == "arrays" else [Need.WORKERS]
-    return PlanItem(action=action, guides=["keras-generators"], needs=needs)
+    summary = f"{subject} is the slowest stage of the pipeline."
+    # With workers of its own, a PyDataset may compute in other processes, whose CPU is not counted.
+    if times.state == "blocked" and (not times.has_keras_workers or line):
+        in_order = ", in order" if record.ordered and not serial else ""
+        summary = f"{subject} waits for storage, the network or a sleep, {at_once}{in_order}."
+        if serial and tunable and record.kind == "map":
+            yield replace(pool, more_workers=[])
+        yield replace(pool, stages=work("blocked", summary, overlap_reads(times, stage)))
+        return
+    if times.state == "unknown" and times.is_crowded:
+        action = "Give the job cores of its own (`top` shows who uses them), and measure again."
+        fix = PlanItem(action=action, guides=["cpu-limits"])
+        yield replace(pool, unexplained=Explanation(summary, [fix], evidence, line))
+        return
+    held_back = serial or 0 < (record.parallel_calls or 0) < cores
+    if tunable and held_back and cores >= 1.5 and not times.fills_cores:
+        if serial or not record.python:
+            yield replace(pool, more_workers=[in_parallel(times, stage)])
+        if not record.python:
+            return
+    if record.python and times.helper_cores >= BLOCKED_CORES:
+        summary = f"{subject} waits for another process, which is busy on a CPU."
+    elif record.python and times.state == "computing" and not times.fills_cores:
+        summary = f"{subject} runs Python code, which the GIL holds to one core."
+    yield replace(pool, stages=work("transform", summary, cheaper(times, stage)))
+    if times.fills_cores and times.state == "computing" and stage is times.slow_stages[0]:
+        yield replace(pool, lacks_cores=True)
 
 
-def cheaper(feed: TfFeed, stage: Stage) -> PlanItem:
-    at = place(stage.location)
-    if feed.keras_input and not (feed.has_keras_workers and feed.fills_cores):
-        return _for_keras(feed, feed.keras_input)
-    if feed.keras_input:
-        action = "Do the PyDataset's work once beforehand: its workers use all the cores."
-    elif feed.helper_cores >= BLOCKED_CORES:
-        action = (
-            f"Do the work that the {stage.name} at {at} leaves to another process once beforehand, "
-            "or with a library, which starts no program for each element."
+def _evidence(times: TfTimes, stage: TimedStage) -> Iterator[str]:
+    if stage.seconds:
+        yield (
+            f"It takes {duration(stage.seconds)} for each batch, and training takes "
+            f"{duration(times.training_s)}."
         )
-    elif stage.record.python:
-        action = (
-            f"Rewrite the Python code of the {stage.name} at {at} with TensorFlow ops, which run "
-            "outside the GIL, or do its work once beforehand."
-        )
-    elif not stage.is_users and not stage.record.random:
-        action = (
-            f"A library makes the {stage.name} at {at}. Put cache() and then shuffle() after it, "
-            "if what it gives fits in memory or on a local disk, or store smaller files."
-        )
-    elif stage.record.random:
-        action = f"Make the {stage.name} at {at} cheaper: run it on whole batches, or in the model."
     else:
+        yield "It was not timed, but no other stage does much work."
+    if stage.record.kind == "map" and stage.record.parallel_calls is None and stage.calls > 1:
+        yield f"tf.data has made it parallel by itself, with {stage.calls:g} calls at a time."
+    if stage.calls == times.record.pool_threads and stage.calls < (
+        stage.record.parallel_calls or 0
+    ):
+        yield (
+            f"It asks for {stage.record.parallel_calls} calls at a time, but tf.data's pool has "
+            f"only {counted(stage.calls, 'thread')}."
+        )
+    if times.state != "unknown":
+        yield (
+            f"While training waits, the job uses {times.busy_cores:.1f} of "
+            f"{counted(times.cores.for_rank, 'core')}."
+        )
+    if times.is_crowded and times.state != "blocked":
+        untold = ", and hides whether it computes or waits" * (times.state == "unknown")
+        yield f"Other programs use {times.cores.used_by_others:.1f} cores, which slows it{untold}."
+    if any(times.stages[n].record.kind == "cache" for n in times.record.consumers(stage.position)):
+        yield "A cache follows it, so this stops once one pass has been read to its end."
+
+
+def _as_a_whole(times: TfTimes, service: Fixes) -> WorkerPool:
+    """Returns the service's workers or, with no stage to blame, the whole pipeline as a pool."""
+    remote = next((stage for stage in times.stages if stage.record.service), None)
+    if remote and remote.record.service and (times.is_timed or not times.suspects):
+        arrives, trains = duration(times.step_s), duration(times.training_s)
+        return WorkerPool(
+            wait_share=times.wait_share,
+            size=times.service_workers,
+            summary="The tf.data service does not deliver batches as fast as training uses them.",
+            evidence=[f"One arrives every {arrives}, and training takes {trains}."],
+            location=remote.location,
+            more_workers=[more_service_workers(times, remote.record.service.address)],
+        )
+    suspects = dict.fromkeys(f"{each.name} ({place(each.location)})" for each in times.suspects)
+    evidence = [f"The stages that do work are {', '.join(suspects)}."] if suspects else []
+    needs: list[str] = [Need.BATCH_SIZE] if times.is_timed else []
+    action = (
+        "Find the slow stage: run once with autotuning on and no tf.distribute strategy, or move "
+        ".take(1).cache().repeat() up the pipeline."
+    )
+    if times.is_timed:
+        stages_s = sum(stage.seconds for stage in times.stages)
+        evidence = [f"Its stages were timed at only {duration(stages_s)} for each batch."]
         action = (
-            f"Make the {stage.name} at {at} cheaper: run it on whole batches, or put cache() after "
-            "it, ahead of any shuffle, if what it gives fits in memory or on a local disk."
+            "Try larger batches, since handing each one over has a fixed cost. If the wait stays, "
+            "give `stoker analyze` a TensorFlow profile."
         )
-    return PlanItem(action=action, guides=["tf-data"])
-
-
-def _speedup(feed: TfFeed, stage: Stage, calls: float, least_s: float) -> float | None:
-    if not stage.seconds:
-        return None
-    others_s = [
-        other.pace_s
-        for other in feed.stages
-        if other is not stage and other.record.kind != "service"
-    ]
-    saved_s = stage.pace_s - stage.seconds / calls
-    step_s = max(feed.free_step_s, feed.step_s - saved_s, least_s, *others_s)
-    return round(feed.step_s / step_s, 2) if feed.step_s > 1.05 * step_s else None
-
-
-def service_would_not_help(reason: str) -> NotAdvised:
-    reason = f"The tf.data service will not help: {reason}."
-    return NotAdvised(reason=reason, guide="tf-data-service")
-
-
-def weigh_service(feed: TfFeed) -> PlanItem | NotAdvised | None:
-    """Returns advice for or against the service, or None if the evidence does not say."""
-    if feed.record.service or feed.state == "unknown":
-        return None
-    if feed.keras_input:
-        return service_would_not_help("it runs only tf.data pipelines, and fit is not given one")
-    if feed.is_timed and not feed.slow_stages:
-        return service_would_not_help("no stage is slow")
-    if feed.state == "blocked":
-        return service_would_not_help(
-            "the pipeline waits for reads and not for a CPU, and more reads can overlap here"
-        )
-    if any(stage.record.python for stage in feed.slow_stages):
-        return service_would_not_help(
-            "workers on other machines cannot run the slow stage's Python code"
-        )
-    cores = feed.cores.for_rank
-    needed_cores = feed.batch_cpu_s / feed.free_step_s
-    if not feed.fills_cores:
-        others = feed.cores.used_by_others or 0
-        return service_would_not_help(
-            f"the pipeline uses {feed.busy_cores:.1f} of {counted(cores, 'core')} here, so "
-            + ("take back what other programs use" if others >= 0.5 else "use the idle ones")
-            + " first"
-        )
-    workers = math.ceil(needed_cores / cores)
-    return PlanItem(
-        action=f"Move the pipeline to the tf.data service, with {counted(workers, 'worker')} of "
-        f"{counted(cores, 'core')} for each trainer: a batch costs {duration(feed.batch_cpu_s)} of "
-        f"CPU, and with free input a step takes {duration(feed.free_step_s)} or less, which needs "
-        f"at least {counted(needed_cores, 'core')}.",
-        speedup=round(feed.step_s / feed.free_step_s, 2),
-        basis="predicted",
-        risk=_AT_MOST_ONCE,
-        guides=["tf-data-service"],
-        needs=[Need.HARDWARE],
-    )
-
-
-def more_service_workers(feed: TfFeed, address: str) -> PlanItem:
-    factor, now = round(feed.step_s / feed.free_step_s, 2), feed.service_workers
-    amount = (
-        f"about {math.ceil(now * factor)} workers, where it has {now}"
-        if now
-        else f"about {factor:.1f} times as many workers"
-    )
-    return PlanItem(
-        action=f"Give the service {amount}, on cores of their own. `stoker stream {address}` "
-        "measures what they deliver.",
-        speedup=factor,
-        basis="predicted",
-        risk="More workers do not help if the dispatcher, the storage or the network is the limit.",
-        guides=["tf-data-service"],
-        needs=[Need.WORKERS, Need.HARDWARE],
+    summary = "The tf.data pipeline gives batches more slowly than training uses them."
+    fixes = [PlanItem(action=action, guides=["tf-data"], needs=needs), *service]
+    return WorkerPool(
+        wait_share=times.wait_share, unexplained=Explanation(summary, fixes, evidence)
     )

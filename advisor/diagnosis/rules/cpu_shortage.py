@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from stoker.advisor.diagnosis.cores import Cores
-from stoker.advisor.diagnosis.job import JobProfile
 from stoker.advisor.diagnosis.libraries.dataloader import RANDOM_STREAMS_RISK, would_help
 from stoker.advisor.diagnosis.pipeline import Pipeline
+from stoker.advisor.diagnosis.profile import JobProfile
 from stoker.advisor.judging.causes import Cause
-from stoker.advisor.judging.fixes import FixKind, Need
+from stoker.advisor.judging.fixes import FixKind, Need, alternatives
 from stoker.advisor.judging.judge import NOTABLE_SHARE, Diagnosis
-from stoker.advisor.report.schema import Finding, PlanItem
+from stoker.advisor.report.schema import PlanItem
 from stoker.advisor.report.text import place
 from stoker.advisor.units import counted
 
@@ -21,12 +22,6 @@ _RESTRICTIONS = {
     "quota": ("A cgroup quota", "Raise the container's CPU limit (--cpus, or limits.cpu)."),
     "slurm": ("The Slurm allocation", "Raise --cpus-per-task, and pass it to srun as well."),
 }
-
-
-class Reason(NamedTuple):
-    cause: Cause
-    summary: str
-    remedy: PlanItem
 
 
 def diagnose(job: JobProfile) -> Iterator[Diagnosis]:
@@ -59,43 +54,31 @@ def diagnose(job: JobProfile) -> Iterator[Diagnosis]:
     reasons = list(_reasons(job, waited_for))
     if waited_for and not reasons:
         reasons = [_full_machine(cores, would_help(waited_for, cores))]
-    for reason in reasons:
-        yield Diagnosis(
-            Finding(
-                cause=reason.cause,
-                summary=reason.summary,
-                evidence=evidence,
-                location=job.pipeline.location if job.pipeline and waited_for else None,
-                rank=split.rank if split and waited_for else None,
-                cost_share=cost,
-            ),
-            [reason.remedy],
+    location, rank = (waited_for.location, job.starved_alone) if waited_for else (None, None)
+    for each in reasons:
+        finding = replace(
+            each.finding, evidence=evidence, location=location, rank=rank, cost_share=cost
         )
+        yield Diagnosis(finding, each.remedies)
 
 
-def _reasons(job: JobProfile, waited_for: Pipeline | None) -> Iterator[Reason]:
+def _reasons(job: JobProfile, waited_for: Pipeline | None) -> Iterator[Diagnosis]:
     cores, pipeline = job.cores, job.pipeline
     if (cores.used_by_others or 0) >= 0.3 * cores.for_job:
-        yield Reason(
+        yield Diagnosis.of(
             Cause.CPU_LIMIT,
             f"Other programs use {cores.used_by_others:.1f} of the job's "
             f"{counted(cores.for_job, 'core')}.",
-            PlanItem(
-                action="Stop the other programs or give the job cores of its own (`top` shows "
-                "them), then measure again.",
-                guides=["cpu-limits"],
-            ),
+            "Stop the other programs or give the job cores of its own (`top` shows "
+            "them), then measure again.",
         )
     if cores.restriction:
         name, action = _RESTRICTIONS[cores.restriction]
-        yield Reason(
+        need = None if cores.restriction == "affinity" else Need.HARDWARE
+        yield Diagnosis.of(
             Cause.CPU_LIMIT,
             f"{name} holds the job to {cores.for_job:g} of this machine's {cores.machine} cores.",
-            PlanItem(
-                action=action,
-                guides=["cpu-limits"],
-                needs=[] if cores.restriction == "affinity" else [Need.HARDWARE],
-            ),
+            *alternatives({need: action}, "cpu-limits"),
         )
     yield from _thread_pools(job, waited_for)
     fitting = max(math.floor(cores.for_rank), 1)
@@ -104,7 +87,7 @@ def _reasons(job: JobProfile, waited_for: Pipeline | None) -> Iterator[Reason]:
         and pipeline.settings.num_workers > 1.5 * fitting
         and pipeline.fetch.blocked_share < 0.3
     ):
-        yield Reason(
+        yield Diagnosis.of(
             Cause.TOO_MANY_WORKERS,
             f"{counted(cores.ranks_on_host, 'rank')} x {pipeline.settings.num_workers} workers "
             f"compete for {counted(cores.for_job, 'core')}.",
@@ -120,43 +103,33 @@ def _reasons(job: JobProfile, waited_for: Pipeline | None) -> Iterator[Reason]:
         )
 
 
-def _thread_pools(job: JobProfile, waited_for: Pipeline | None) -> Iterator[Reason]:
+def _thread_pools(job: JobProfile, waited_for: Pipeline | None) -> Iterator[Diagnosis]:
     cores, threads = job.cores, job.most_starved_rank.trainer.torch_threads or 1
     if waited_for and waited_for.workers and waited_for.fetch.runs_pools:
         in_pools = 1 - waited_for.fetch.running_share / waited_for.fetch.own_cores
-        yield Reason(
+        yield Diagnosis.of(
             Cause.THREAD_OVERSUBSCRIPTION,
             f"Each worker runs a pool of threads, which takes {in_pools:.0%} of its CPU time, "
             "and the pools compete for the cores.",
-            PlanItem(
-                action="Give each worker one thread: set OMP_NUM_THREADS, OPENBLAS_NUM_THREADS and "
-                "MKL_NUM_THREADS to 1, call cv2.setNumThreads(0), and do not raise "
-                "torch.set_num_threads in workers.",
-                guides=["thread-pools"],
-            ),
+            "Give each worker one thread: set OMP_NUM_THREADS, OPENBLAS_NUM_THREADS and "
+            "MKL_NUM_THREADS to 1, call cv2.setNumThreads(0), and do not raise "
+            "torch.set_num_threads in workers.",
         )
     elif threads > math.ceil(cores.for_rank):
         fitting = max(math.floor(cores.for_rank), 1)
-        yield Reason(
+        yield Diagnosis.of(
             Cause.THREAD_OVERSUBSCRIPTION,
             f"{counted(cores.ranks_on_host, 'rank')} x {threads} torch threads compete for "
             f"{counted(cores.for_job, 'core')}.",
-            PlanItem(
-                action=f"Set OMP_NUM_THREADS={fitting}, or call torch.set_num_threads({fitting}).",
-                guides=["thread-pools"],
-            ),
+            f"Set OMP_NUM_THREADS={fitting}, or call torch.set_num_threads({fitting}).",
         )
 
 
-def _full_machine(cores: Cores, workers_help: bool) -> Reason:
+def _full_machine(cores: Cores, workers_help: bool) -> Diagnosis:
     why = "" if workers_help else ": more workers would only take turns"
-    return Reason(
+    return Diagnosis.of(
         Cause.CPU_LIMIT,
         f"The job has {counted(cores.for_rank, 'core')} for each rank, too few to make batches "
         "and train at once.",
-        PlanItem(
-            action=f"Run with more cores for each rank{why}.",
-            guides=["cpu-limits"],
-            needs=[Need.HARDWARE],
-        ),
+        *alternatives({Need.HARDWARE: f"Run with more cores for each rank{why}."}, "cpu-limits"),
     )

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterator
 
-from stoker.advisor.diagnosis.files import as_location
-from stoker.advisor.diagnosis.growth import steady_growth
-from stoker.advisor.diagnosis.job import JobProfile
+from stoker.advisor.diagnosis.profile import JobProfile
+from stoker.advisor.diagnosis.rules.memory import steady_growth
+from stoker.advisor.diagnosis.stacks import as_location
 from stoker.advisor.judging.causes import Cause
 from stoker.advisor.judging.fixes import FixKind, Need, alternatives
 from stoker.advisor.judging.judge import Diagnosis
-from stoker.advisor.report.schema import Finding, Location, PlanItem
+from stoker.advisor.report.schema import Location, PlanItem
 from stoker.advisor.units import duration, size
 from stoker.tools.evidence.host import HostEvidence
 
@@ -69,21 +69,20 @@ def diagnose(job: JobProfile) -> Iterator[Diagnosis]:
         crashes = [error for error in errors if pattern.search(error)][:1]
         warnings = signs(host) if host and host.samples else []
         if crashes or warnings:
-            yield Diagnosis(
-                Finding(
-                    cause=cause,
-                    summary=f"The job {'ran' if crashes else 'is running'} out of {name}.",
-                    evidence=crashes + warnings,
-                    location=pipeline.location if pipeline else _raised_at(job, crashes),
-                ),
-                remedies,
+            yield Diagnosis.of(
+                cause,
+                f"The job {'ran' if crashes else 'is running'} out of {name}.",
+                *remedies,
+                evidence=crashes + warnings,
+                location=pipeline.location if pipeline else _raised_at(job, crashes),
                 breaks_job=bool(crashes) or (failed and evidence.silence is not None),
             )
     for error in [error for error in errors if _KILLED.search(error)][:1]:
         who = "worker" if "worker" in error else "process"
         summary = f"A {who} was killed from outside, most often for lack of memory."
-        finding = Finding(cause=Cause.WORKER_KILLED, summary=summary, evidence=[error])
-        yield Diagnosis(finding, [_KILLED_REMEDY], breaks_job=True)
+        yield Diagnosis.of(
+            Cause.WORKER_KILLED, summary, _KILLED_REMEDY, evidence=[error], breaks_job=True
+        )
     # Any of the failures above ends in this error too.
     if not any(p.search(e) for p in (_SHM_ERROR, _DESCRIPTOR_ERROR, _KILLED) for e in errors):
         yield from _logged_death([each.text for each in evidence.readings.errors])
@@ -97,13 +96,18 @@ def _logged_death(errors: list[str]) -> Iterator[Diagnosis]:
     signal = re.search(r"killed by signal: ([\w ]+)", "\n".join(deaths))
     summary = f"A worker died: {signal[1].strip().lower()}." if signal else "A worker died."
     others = [error for error in errors if error not in deaths]
-    finding = Finding(cause=Cause.WORKER_KILLED, summary=summary, evidence=deaths[:1] + others[:1])
-    yield Diagnosis(finding, [_DIED_REMEDY], breaks_job=True)
+    yield Diagnosis.of(
+        Cause.WORKER_KILLED,
+        summary,
+        _DIED_REMEDY,
+        evidence=deaths[:1] + others[:1],
+        breaks_job=True,
+    )
 
 
 def _raised_at(job: JobProfile, crashes: list[str]) -> Location | None:
     lines = [each.raised_at for each in job.evidence.readings.errors if each.text in crashes]
-    return as_location(lines[0]) if lines else None
+    return as_location(lines[0]) if lines and lines[0] else None
 
 
 def _shm_signs(host: HostEvidence) -> list[str]:
@@ -139,7 +143,7 @@ def _descriptor_signs(host: HostEvidence) -> list[str]:
 
 
 def _up_to_peak(points: list[tuple[float, int]]) -> list[tuple[float, int]]:
-    """Leaves out the flat start-up, and the fall as the job ends."""
+    """Returns the points without the flat start-up, and the fall as the job ends."""
     peak = max(range(len(points)), key=lambda n: points[n][1])
     if peak < 0.7 * len(points):
         return []

@@ -3,18 +3,20 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from stoker.advisor.diagnosis.activities import (
+from stoker.advisor.diagnosis.profile import JobProfile, WorkerIndex
+from stoker.advisor.diagnosis.stacks import (
     Activity,
     activity_of,
     after_users_code,
+    as_location,
+    locate,
     passes_through,
 )
-from stoker.advisor.diagnosis.job import JobProfile, WorkerIndex
-from stoker.advisor.diagnosis.places import locate
-from stoker.advisor.diagnosis.waits import SLEEP
+from stoker.advisor.diagnosis.stages import SLEEP
 from stoker.advisor.judging.causes import Cause
+from stoker.advisor.judging.fixes import FixKind
 from stoker.advisor.judging.judge import Diagnosis
-from stoker.advisor.report.schema import Finding, Location, PlanItem
+from stoker.advisor.report.schema import Location, PlanItem
 from stoker.advisor.report.text import place
 from stoker.advisor.units import duration
 from stoker.tools.evidence.job import Silence
@@ -36,6 +38,27 @@ _REOPEN = (
     "multiprocessing_context='spawn'."
 )
 
+_COLLECTIVE = re.compile(r"collective operation timeout|Timed out waiting \d+ms for (recv|send)")
+# How the other ranks and the launcher then end.
+_AFTERMATH = re.compile(
+    r"NCCL|gloo|Dist\w+Error|ChildFailed|SignalExc|CalledProcess|timed out|signal: Terminated"
+    r"|Interrupt|SystemExit|\.Empty|can only (test|join) a child process",
+    re.I,
+)
+_FIND_THE_RANK = PlanItem(
+    action="Find the rank that never arrived: it is one that logs no timeout. Rerun under "
+    "`stoker run --hang-after 120` for every rank's stack. The usual causes are a stuck loader, "
+    "ranks with unequal numbers of batches, and long work on rank 0 alone.",
+    guides=["nccl-timeouts", "deadlocks"],
+    kind=FixKind.MEASURE_THE_JOB,
+)
+_FIND_THE_WORKER = PlanItem(
+    action="Rerun under `stoker run --hang-after 60`, without the DataLoader's timeout, to see "
+    "the line on which the worker is stuck.",
+    guides=["deadlocks"],
+    kind=FixKind.MEASURE_THE_JOB,
+)
+
 
 def diagnose(job: JobProfile) -> Iterator[Diagnosis]:
     silence = job.evidence.silence
@@ -45,7 +68,8 @@ def diagnose(job: JobProfile) -> Iterator[Diagnosis]:
     elif silence and found:
         summary = f"No batch came for over {duration(silence.seconds)}, and then the job went on."
         location, rank = found.finding.location, found.finding.rank
-        yield Diagnosis(Finding(cause=Cause.STALL, summary=summary, location=location, rank=rank))
+        yield Diagnosis.of(Cause.STALL, summary, location=location, rank=rank)
+    yield from _logged_timeout(job)
 
 
 def is_saving(silence: Silence) -> bool:
@@ -247,13 +271,35 @@ def _is_stuck_in_loop(silence: Silence, trainer: TrainerRecord) -> bool:
 def _hang(
     silence: Silence, summary: str, action: str, location: Location | None, rank: int | None
 ) -> Diagnosis:
-    return Diagnosis(
-        Finding(
-            cause=Cause.DEADLOCK,
-            summary=f"No batch for {duration(silence.seconds)}: {summary}",
-            location=location,
-            rank=rank,
-        ),
-        [PlanItem(action=action, guides=["deadlocks"])],
+    return Diagnosis.of(
+        Cause.DEADLOCK,
+        f"No batch for {duration(silence.seconds)}: {summary}",
+        action,
+        location=location,
+        rank=rank,
         breaks_job=True,
+    )
+
+
+def _logged_timeout(job: JobProfile) -> Iterator[Diagnosis]:
+    """Yields the hang that a log shows a time limit to have ended."""
+    errors = job.evidence.readings.errors
+    in_loader = [error for error in errors if "DataLoader timed out" in error.text]
+    in_collective = [error for error in errors if _COLLECTIVE.search(error.text)]
+    others = [e for e in errors if e not in in_collective and not _AFTERMATH.search(e.text)]
+    if in_loader:
+        error, remedy = in_loader[0], _FIND_THE_WORKER
+        summary = "No batch came from the workers until the DataLoader's timeout."
+    elif in_collective and not others:  # a rank that crashed also leaves the rest waiting
+        error, remedy = in_collective[0], _FIND_THE_RANK
+        waiter = "A rank" if error.rank is None else f"Rank {error.rank}"
+        summary = (
+            f"{waiter} waited in a collective until its timeout: another never joined it, or the "
+            "network failed."
+        )
+    else:
+        return
+    location = as_location(error.raised_at) if error.raised_at else None
+    yield Diagnosis.of(
+        Cause.DEADLOCK, summary, remedy, evidence=[error.text], location=location, breaks_job=True
     )

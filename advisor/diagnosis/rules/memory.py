@@ -1,21 +1,44 @@
 """A process's memory grows: by a leak, or as a forked worker copies its parent's pages."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
-from stoker.advisor.diagnosis.growth import Growth, steady_growth
-from stoker.advisor.diagnosis.job import JobProfile
+from stoker.advisor.diagnosis.libraries.tf_times import filling_cache
 from stoker.advisor.diagnosis.pipeline import Pipeline
+from stoker.advisor.diagnosis.profile import JobProfile
 from stoker.advisor.diagnosis.rank import RankProfile
-from stoker.advisor.diagnosis.tf_feed import filling_cache
 from stoker.advisor.judging.causes import Cause
 from stoker.advisor.judging.judge import Diagnosis
-from stoker.advisor.report.schema import Finding, Location, PlanItem
+from stoker.advisor.report.schema import Location
 from stoker.advisor.units import duration, size
 from stoker.tools.evidence.host import HostEvidence, ProcessSample
+
+_MIN_POINTS = 6
 
 _LEAST_BYTES = 40e6
 # Starting, and one full garbage collection over torch's own objects, copy about 55 MB.
 _LEAST_COPIED_BYTES = 75e6
+
+
+class Growth(NamedTuple):
+    amount: float
+    per_s: float
+
+
+def steady_growth(points: Sequence[tuple[float, float]], least: float) -> Growth | None:
+    """Returns the rise of (time, value) points, if it is no step or plateau: each third rises."""
+    if len(points) < _MIN_POINTS:
+        return None
+    marks = [points[(len(points) - 1) * third // 3] for third in range(4)]
+    (start_s, first), (end_s, last) = marks[0], marks[-1]
+    if last - first < least or end_s <= start_s:
+        return None
+    per_s = (last - first) / (end_s - start_s)
+    for (from_s, before), (to_s, after) in pairwise(marks):
+        if after - before < 0.25 * per_s * (to_s - from_s):
+            return None
+    return Growth(last - first, per_s)
 
 
 def diagnose(job: JobProfile) -> Iterator[Diagnosis]:
@@ -39,7 +62,7 @@ def trainer_growth(job: JobProfile, rank: RankProfile) -> Growth | None:
 def _growth(job: JobProfile, rank: RankProfile, samples: Sequence[ProcessSample]) -> Growth | None:
     start_s, end_s = rank.window_unix_s
     points = [(s.unix_s, s.rss_bytes) for s in samples if start_s <= s.unix_s <= end_s]
-    return steady_growth(points, _LEAST_BYTES + job.read_ahead_bytes)
+    return steady_growth(points, _LEAST_BYTES + job.source.read_ahead_bytes)
 
 
 def _of_rank(job: JobProfile, rank: RankProfile, host: HostEvidence) -> Iterator[Diagnosis]:
@@ -146,7 +169,4 @@ def _time_left(host: HostEvidence, bytes_per_s: float) -> str:
 def _diagnosis(
     summary: str, evidence: list[str], location: Location | None, action: str
 ) -> Diagnosis:
-    return Diagnosis(
-        Finding(cause=Cause.MEMORY_GROWTH, summary=summary, evidence=evidence, location=location),
-        [PlanItem(action=action, guides=["memory-growth"])],
-    )
+    return Diagnosis.of(Cause.MEMORY_GROWTH, summary, action, evidence=evidence, location=location)

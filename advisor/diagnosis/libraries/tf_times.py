@@ -1,4 +1,4 @@
-"""A tf.data pipeline's record, worked into what the rules ask about."""
+"""A tf.data pipeline's record, worked into times and cores."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,11 +6,10 @@ from functools import cached_property
 from typing import Literal
 
 from stoker.advisor.diagnosis import parts
-from stoker.advisor.diagnosis.activities import after_users_code
 from stoker.advisor.diagnosis.cores import Cores
-from stoker.advisor.diagnosis.places import Tally, locate
 from stoker.advisor.diagnosis.rank import RankProfile
-from stoker.advisor.diagnosis.waits import BLOCKED_CORES, HELPERS, wait_in
+from stoker.advisor.diagnosis.stacks import Tally, after_users_code, locate
+from stoker.advisor.diagnosis.stages import BLOCKED_CORES, HELPERS, wait_in
 from stoker.advisor.report.schema import Location
 from stoker.tools.evidence.processes import Ledger, TrainerRecord
 from stoker.tools.evidence.stacks import Frame, Stack, users_frame
@@ -33,7 +32,9 @@ State = Literal["blocked", "computing", "unknown"]
 
 
 @dataclass(frozen=True)
-class Stage:
+class TimedStage:
+    """A stage of the pipeline, with its line and its time."""
+
     position: int
     record: TfStage
     location: Location | None
@@ -54,7 +55,9 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class TfFeed:
+class TfTimes:
+    """One rank's tf.data pipeline: its stages, and its use of the CPU while training waits."""
+
     rank: RankProfile
     ledger: Ledger
     record: TfPipeline
@@ -73,7 +76,7 @@ class TfFeed:
         return self.stages[0].location if self.stages else None
 
     @cached_property
-    def stages(self) -> list[Stage]:
+    def stages(self) -> list[TimedStage]:
         return stages_of(self.rank.trainer, self.record)
 
     @cached_property
@@ -85,11 +88,11 @@ class TfFeed:
 
     @property
     def has_keras_workers(self) -> bool:
-        """Keras turns autotuning off for a PyDataset with workers, which have their own queue."""
+        """Whether a PyDataset has workers, told by Keras turning autotuning off for it."""
         return self.keras_input == "PyDataset" and not self.record.autotunes
 
-    def python_line(self, stage: Stage) -> Location | None:
-        """The slowest in a stage's Python code. Samples do not tell two such stages apart."""
+    def python_line(self, stage: TimedStage) -> Location | None:
+        """Returns the slowest line of a stage's Python code, unless another's samples blur it."""
         rivals = [each for each in self.stages if each.record.python and each is not stage]
         if stage.record.kind not in ("map", "generator") or not stage.record.python:
             return None
@@ -102,7 +105,7 @@ class TfFeed:
         return tally.location() if in_users_code else None
 
     def python_wait(self, matches: Callable[[Stack], bool]) -> tuple[float, Location | None]:
-        """The share of its Python code's time that is in such stacks, and where most of it is."""
+        """Returns the share of its Python code's time in such stacks, and their main line."""
         tally = Tally()
         for numbers, seconds in self.use.python_lines:
             if matches(stack := self.rank.trainer.resolve(numbers)):
@@ -112,7 +115,7 @@ class TfFeed:
 
     @cached_property
     def helper_cores(self) -> float:
-        """Of the job's other processes, unless its Python code was seen not to wait for them."""
+        """The cores of the job's other processes, if its Python code may wait for them."""
         share, _ = self.python_wait(lambda stack: wait_in(stack) in (*HELPERS, "manager"))
         may_wait = share >= _LEAST_HELPER_SHARE or not self.use.python_lines
         if may_wait and any(stage.record.python for stage in self.slow_stages):
@@ -130,13 +133,13 @@ class TfFeed:
 
     @property
     def is_sure_of_wait(self) -> bool:
-        """On a GPU that was not watched, the host's wait may have cost nothing."""
+        """Whether the wait is a loss: on a GPU that was not watched, it may have cost nothing."""
         rank = self.rank
         return not rank.trainer.uses_cuda or rank.has_device_clock or rank.busy_share is not None
 
     @property
     def restart_share(self) -> float:
-        """What the first batch of each pass takes, beyond the wait for any other."""
+        """The share of the step that each pass's first batch takes, beyond the usual wait."""
         steps, restarts = self.ledger.steps or 0, self.ledger.restarts
         usual = self.rank.share(parts.WAIT) * restarts / max(steps - restarts, 1)
         return max(self.rank.share(parts.RESTART) - usual, 0)
@@ -156,7 +159,7 @@ class TfFeed:
 
     @property
     def prefetches(self) -> bool:
-        """A strategy adds a prefetch, and so does tf.data while it autotunes."""
+        """Whether batches are made ahead. A strategy adds a prefetch, and so does autotuning."""
         if (
             self.record.distributed
             or self.has_keras_workers
@@ -170,13 +173,13 @@ class TfFeed:
 
     @property
     def busy_cores(self) -> float:
-        """While training waits. Inside a graph, the most that it can be."""
+        """The cores in use while training waits. Inside a graph, an upper bound."""
         use = self.use
         return use.wait_cpu_s / use.wait_s + self.helper_cores if use.wait_s > 0 else 0
 
     @property
     def wanted_cores(self) -> float:
-        """With the time that its threads queued for a CPU."""
+        """The cores that it would use if its threads never queued for one."""
         use = self.use
         queued = use.queued_s / use.running_s if use.running_s else 0
         return self.busy_cores + (self.busy_cores - self.helper_cores) * queued
@@ -196,7 +199,7 @@ class TfFeed:
 
     @property
     def is_crowded(self) -> bool:
-        """Other programs take cores that the pipeline's threads want."""
+        """Whether other programs take cores that the pipeline's threads want."""
         return (self.cores.used_by_others or 0) >= 0.5 and self.wanted_cores > 1.5 * self.busy_cores
 
     @property
@@ -205,13 +208,13 @@ class TfFeed:
 
     @property
     def batch_cpu_s(self) -> float:
-        """A pipeline that holds training up works for the whole step as it does in the wait."""
+        """A batch's CPU time, given that a slow pipeline works all step as it does in the wait."""
         use = self.rank.trainer.cpu
         average_cores = use.process_s / use.wall_s if use.wall_s else self.busy_cores
         return min(self.busy_cores, average_cores + self.helper_cores) * self.step_s
 
     @cached_property
-    def suspects(self) -> list[Stage]:
+    def suspects(self) -> list[TimedStage]:
         """The stages whose function could be slow."""
         return [
             stage
@@ -222,8 +225,8 @@ class TfFeed:
         ]
 
     @cached_property
-    def slow_stages(self) -> list[Stage]:
-        """Slowest first. Untimed, a stage is named only if no other does any work."""
+    def slow_stages(self) -> list[TimedStage]:
+        """The stages that set the pace, slowest first. If untimed, only a lone suspect."""
         if not self.is_timed:
             return self.suspects if len(self.suspects) == 1 and not self.record.service else []
         local = [stage for stage in self.stages if stage.record.kind != "service"]
@@ -233,7 +236,7 @@ class TfFeed:
         return [stage for stage in ranked[:2] if stage.pace_s >= 0.6 * ranked[0].pace_s]
 
 
-def stages_of(trainer: TrainerRecord, pipeline: TfPipeline) -> list[Stage]:
+def stages_of(trainer: TrainerRecord, pipeline: TfPipeline) -> list[TimedStage]:
     use = pipeline.use
     timed = dict(enumerate(zip(use.stage_s, use.stage_calls, strict=False)))
     stages = []
@@ -245,7 +248,7 @@ def stages_of(trainer: TrainerRecord, pipeline: TfPipeline) -> list[Stage]:
         if (record.kind == "map" or record.python) and not record.own_threads:
             calls = min(calls, pipeline.pool_threads or calls)
         stages.append(
-            Stage(
+            TimedStage(
                 position=position,
                 record=record,
                 location=locate(stack),
@@ -257,8 +260,8 @@ def stages_of(trainer: TrainerRecord, pipeline: TfPipeline) -> list[Stage]:
     return stages
 
 
-def filling_cache(trainer: TrainerRecord) -> Stage | None:
-    """A cache() keeps each element until its first pass ends, and that looks like a leak."""
+def filling_cache(trainer: TrainerRecord) -> TimedStage | None:
+    """Returns a cache() that may still be in its first pass, which looks like a leak."""
     for ledger in trainer.ledgers:
         pipeline = ledger.loader.tf_data if ledger.loader else None
         if pipeline and ledger.finished_passes < 2:

@@ -1,19 +1,22 @@
-"""What a stack is doing, told from the libraries that it is in and the calls on its last line.
+"""What a stack is doing, and on which of the user's lines.
 
-Native calls leave no frame, which is why the line's text is read. The names of the user's own
-functions play no part.
+That is told from the libraries that it is in and, as native calls leave no frame, from the text of
+its last line. The names of the user's own functions play no part.
 """
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from enum import Enum, auto
 from functools import lru_cache
 
-from stoker.tools.evidence.stacks import Frame, Stack
+from stoker.advisor.report.schema import Location
+from stoker.tools.evidence.readings import CodeLine
+from stoker.tools.evidence.stacks import Frame, Stack, users_frame
 
 
 class Activity(Enum):
-    """In order of precedence, where one stack shows several."""
+    """What the training thread does, in order of precedence where one stack shows several."""
 
     GARBAGE = auto()
     COMPILING = auto()
@@ -109,12 +112,52 @@ def activity_of(
 
 
 def after_users_code(stack: Stack) -> Sequence[Frame]:
-    """The library frames that the user's innermost line called."""
+    """Returns the library frames that the user's innermost line called."""
     last = max((depth for depth, frame in enumerate(stack) if frame.is_users), default=-1)
     return stack[last + 1 :]
 
 
 def passes_through(stack: Sequence[Frame], pattern: re.Pattern[str]) -> bool:
+    """Returns whether the "path:function" of any library frame matches."""
     return any(
         not frame.is_users and pattern.search(f"{frame.file}:{frame.function}") for frame in stack
     )
+
+
+def as_location(frame: Frame | CodeLine) -> Location:
+    return Location(file=frame.file, line=frame.line, function=frame.function, source=frame.source)
+
+
+def locate(stack: Stack) -> Location | None:
+    frame = users_frame(stack)
+    return as_location(frame) if frame else None
+
+
+class Tally:
+    """Time, and the lines of the user's on which it was spent."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._lines: Counter[Frame | None] = Counter()
+
+    def add(self, frame: Frame | None, seconds: float) -> None:
+        self.seconds += seconds
+        self._lines[frame] += seconds  # type: ignore[assignment]
+
+    def absorb(self, other: "Tally", factor: float = 1) -> None:
+        for frame, seconds in other._lines.items():
+            self.add(frame, seconds * factor)
+
+    def lines(self) -> list[tuple[Location, float]]:
+        return [(as_location(frame), time) for frame, time in self._lines.most_common() if frame]
+
+    def location(self) -> Location | None:
+        """Returns the costliest line of the costliest function."""
+        functions: Counter[tuple[str, str]] = Counter()
+        for frame, seconds in self._lines.items():
+            if frame:
+                functions[frame.file, frame.function] += seconds
+        if not functions:
+            return None
+        costliest = functions.most_common(1)[0][0]
+        return next(line for line, _ in self.lines() if (line.file, line.function) == costliest)

@@ -3,7 +3,7 @@
 import pytest
 
 from stoker.advisor.diagnosis import parts
-from stoker.advisor.diagnosis.loop_calls import draws_next_batch
+from stoker.advisor.diagnosis.parts import draws_next_batch
 from stoker.tools.evidence.processes import CpuLimits, Ledger, TrainerRecord
 from stoker.tools.evidence.stacks import Frame, Sample
 

@@ -1,4 +1,4 @@
-"""Splits the wait for a DALI iterator by what the training thread was waiting for."""
+"""Splits the wait for a DALI iterator by its causes, and sizes the settings that would end it."""
 
 import math
 import re
@@ -7,24 +7,35 @@ from functools import cached_property
 from typing import Literal, NamedTuple, get_args
 
 from stoker.advisor.diagnosis import parts
-from stoker.advisor.diagnosis.activities import passes_through
-from stoker.advisor.diagnosis.cores import Cores
-from stoker.advisor.diagnosis.places import Tally, as_location
-from stoker.advisor.diagnosis.rank import RankProfile
-from stoker.advisor.diagnosis.stages import IDLE
-from stoker.advisor.diagnosis.waits import BLOCKED_CORES, wait_in
-from stoker.advisor.report.schema import Location
-from stoker.tools.evidence.dali import DaliOperator, DaliPipeline, DaliSource, TaskTime
-from stoker.tools.evidence.processes import Ledger
+from stoker.advisor.diagnosis.libraries.dataloader import spell
+from stoker.advisor.diagnosis.profile import JobProfile
+from stoker.advisor.diagnosis.stacks import Tally, as_location, locate, passes_through
+from stoker.advisor.diagnosis.stages import BLOCKED_CORES, IDLE, wait_in
+from stoker.advisor.diagnosis.step_model import HEADROOM, Costs, affordable_workers
+from stoker.advisor.judging.fixes import Need
+from stoker.advisor.report.schema import Location, PlanItem, Setting
+from stoker.advisor.report.text import place
+from stoker.tools.evidence.dali import DaliOperator, DaliSource, TaskTime
 from stoker.tools.evidence.stacks import Sample, Stack, users_frame
 
-Wait = Literal["operators", "serial_source", "parallel_source", "hand_over", "rebuilding"]
+DaliWait = Literal["operators", "serial_source", "parallel_source", "hand_over", "rebuilding"]
 
 _CALLING_SOURCE = re.compile(r"/dali/pipeline\.py:_iter_setup$")
 _LEAST_STEPS = 20
 
+_LEAST_SPEEDUP = 1.1
+_MAX_DEPTH = 16
+_SOURCE_RISK = (
+    "Each worker gets a copy of the source, which must keep no state between calls. Use "
+    'py_start_method="spawn", or start the workers before CUDA.'
+)
+_PER_SAMPLE = (
+    "a function that takes DALI's SampleInfo and returns one sample, with batch=False, "
+    "parallel=True"
+)
 
-class WorkerPool(NamedTuple):
+
+class PoolTime(NamedTuple):
     """Threads or processes that work side by side, and their time for one batch."""
 
     size: int
@@ -53,45 +64,36 @@ class Bursts(NamedTuple):
     start_epochs: bool
 
 
-class DaliFeed:
+class DaliTimes:
     """One rank's DALI iterator. Times are for one batch."""
 
-    def __init__(
-        self,
-        rank: RankProfile,
-        ledger: Ledger,
-        pipeline: DaliPipeline,
-        *,
-        location: Location | None,
-        cores: Cores,
-        rank_number: int | None,
-        rotating_input_share: float,
-    ) -> None:
-        self.rank = rank
-        self.ledger = ledger
-        self.pipeline = pipeline
-        self.location = location
-        self.cores = cores
-        self.rank_number = rank_number
+    def __init__(self, job: JobProfile) -> None:
+        self.rank = rank = job.most_starved_rank
+        self.ledger = ledger = rank.slowest_ledger
+        assert ledger.loader
+        assert ledger.loader.dali
+        self.pipeline = ledger.loader.dali
+        self.location = locate(rank.trainer.resolve(ledger.loader.built_at))
+        self.cores = job.cores
         self.step_s = rank.seconds / (ledger.steps or 1)
         self._host_wait_s = ledger.seconds.get("wait", 0) / (ledger.steps or 1)
         lost = ledger.lost_s("wait") / rank.seconds
-        self._lost_share = min(lost, rank.share(parts.WAIT)) + rotating_input_share
+        self._lost_share = min(lost, rank.share(parts.WAIT)) + job.rotating_input_share
 
-    def _wall_s(self, wait: Wait) -> float:
+    def _wall_s(self, wait: DaliWait) -> float:
         """Returns a wait's seconds. CPU time to receive from a parallel source is hand-over."""
         waits = self.pipeline.waits
         moved = {"hand_over": 1, "parallel_source": -1}.get(wait, 0) * waits.parallel_source.cpu_s
         return max(float(getattr(waits, wait).wall_s) + moved, 0)
 
-    def _part(self, wait: Wait) -> float:
-        return self._wall_s(wait) / (sum(map(self._wall_s, get_args(Wait))) or 1)
+    def _part(self, wait: DaliWait) -> float:
+        return self._wall_s(wait) / (sum(map(self._wall_s, get_args(DaliWait))) or 1)
 
-    def share(self, wait: Wait) -> float:
+    def share(self, wait: DaliWait) -> float:
         """Returns the share of the step that is lost to a wait, without what a busy GPU hid."""
         return self._lost_share * self._part(wait)
 
-    def host_s(self, wait: Wait) -> float:
+    def host_s(self, wait: DaliWait) -> float:
         """Returns the training thread's seconds in a wait, whatever the GPU did meanwhile."""
         return self._host_wait_s * self._part(wait)
 
@@ -135,12 +137,12 @@ class DaliFeed:
             blocked_at=blocked.location() if blocked.seconds else None,
         )
 
-    def _pool(self, size: int, time: TaskTime) -> WorkerPool | None:
+    def _pool(self, size: int, time: TaskTime) -> PoolTime | None:
         batches = self.pipeline.use.batches
-        return WorkerPool(size, time.cpu_s / batches, time.queued_s / batches) if batches else None
+        return PoolTime(size, time.cpu_s / batches, time.queued_s / batches) if batches else None
 
     @property
-    def threads(self) -> WorkerPool | None:
+    def threads(self) -> PoolTime | None:
         pipeline, pool, executor = self.pipeline, self.pipeline.use.pool, self.pipeline.use.executor
         if pipeline.num_threads == 1:  # the executor then does part of that thread's work itself
             pool = TaskTime(
@@ -149,11 +151,11 @@ class DaliFeed:
         return self._pool(pipeline.num_threads * pipeline.pipelines, pool)
 
     @property
-    def executor(self) -> WorkerPool | None:
+    def executor(self) -> PoolTime | None:
         return self._pool(self.pipeline.pipelines, self.pipeline.use.executor)
 
     @property
-    def source_workers(self) -> WorkerPool | None:
+    def source_workers(self) -> PoolTime | None:
         """The parallel source's workers that it can keep busy. None without such a source."""
         source = self.source(parallel=True)
         if source is None:
@@ -200,6 +202,97 @@ class DaliFeed:
 
 
 def _inside_dali(stack: Stack) -> Stack:
-    """Drops the training loop's frames, whose line is only `for batch in loader`."""
+    """Returns the stack without the loop's frames, whose line is only `for batch in loader`."""
     depth = next((n for n, frame in enumerate(stack) if "/nvidia/dali/" in frame.file), len(stack))
     return stack[depth:]
+
+
+def _free_step_s(times: DaliTimes, lost_share: float) -> float:
+    return times.step_s * max(1 - lost_share, 0.01)
+
+
+def _speedup(times: DaliTimes, lost_share: float, work_s: float, count: int) -> float:
+    """Returns the gain once `count` threads or workers share a batch's work."""
+    then = Costs(
+        model_s=_free_step_s(times, lost_share),
+        making_s=work_s,
+        workers=count,
+        cores=times.cores.free_for_rank,
+        cpu_s=(times.busy_cores or 0) * times.step_s,
+    )
+    return times.step_s / then.step_s
+
+
+def _count(times: DaliTimes, lost_share: float, work_s: float, cores_each: float = 1) -> int:
+    needed = math.ceil(HEADROOM * work_s / _free_step_s(times, lost_share))
+    return max(affordable_workers(needed, times.cores, cores_each), 1)
+
+
+def _item(
+    action: str, settings: dict[str, Setting], speedup: float, risk: str | None
+) -> PlanItem | None:
+    if speedup < _LEAST_SPEEDUP:
+        return None
+    return PlanItem(
+        action=action,
+        settings=settings,
+        speedup=round(speedup, 2),
+        basis="predicted",
+        risk=risk,
+        guides=["dali"],
+        needs=[Need.WORKERS] if "py_num_workers" in settings else [],
+    )
+
+
+def more_threads(times: DaliTimes, threads: PoolTime) -> PlanItem | None:
+    """Returns the advice to raise num_threads, or None if the cores leave nothing to gain."""
+    share, pipelines = times.share("operators"), times.pipeline.pipelines
+    # Operators share a batch out by the sample.
+    each = min(
+        math.ceil(_count(times, share, threads.cpu_s) / pipelines), times.pipeline.batch_size
+    )
+    if each <= times.pipeline.num_threads:
+        return None
+    action = f"Set num_threads={each} on the pipeline of the iterator at {place(times.location)}."
+    speedup = _speedup(times, share, threads.cpu_s, each * pipelines)
+    return _item(action, {"num_threads": each}, speedup, None)
+
+
+def more_source_workers(
+    times: DaliTimes, lost_share: float, work_s: float, cpu_s: float, now: int
+) -> PlanItem | None:
+    """Returns the advice to give the source more workers than `now`, which is 0 if it is serial."""
+    count = _count(times, lost_share, work_s, cpu_s / work_s)
+    if count <= now:
+        return None
+    source = times.source(parallel=now > 0)
+    settings: dict[str, Setting] = {"py_num_workers": math.ceil(count / times.pipeline.pipelines)}
+    where, on_pipeline = place(times.declaration(source)), f"{spell(settings)} on its pipeline"
+    if source is None:
+        action = f"Replace iter_setup by an external source: {_PER_SAMPLE}. Set {on_pipeline}."
+    elif source.gives != "samples":
+        action = f"Make the external source at {where} {_PER_SAMPLE}. Set {on_pipeline}."
+    elif now:
+        action = f"For the external source at {where}, set {on_pipeline}."
+    else:
+        action = f"Set parallel=True on the external source at {where}, and {on_pipeline}."
+    if not now:
+        settings["parallel"] = True
+    speedup = _speedup(times, lost_share, work_s, count)
+    return _item(action, settings, speedup, _SOURCE_RISK)
+
+
+def deeper_prefetch(times: DaliTimes, bursts: Bursts, share: float, of_source: bool) -> PlanItem:
+    source = times.source(parallel=True) if of_source else None
+    now = (source or times.pipeline).prefetch_queue_depth
+    more = math.ceil(bursts.wait_s / _free_step_s(times, share))
+    depth = now + min(more + 1, _MAX_DEPTH)
+    where = place(times.declaration(source))
+    owner = "the external source" if source else "the pipeline of the iterator"
+    return PlanItem(
+        action=f"Set prefetch_queue_depth={depth} on {owner} at {where}, so that finished batches "
+        "cover for a slow one.",
+        settings={"prefetch_queue_depth": depth},
+        risk="Each batch in the queue takes memory. It cannot lift the pipeline's mean rate.",
+        guides=["dali"],
+    )

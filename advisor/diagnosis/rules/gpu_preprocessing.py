@@ -1,24 +1,46 @@
 """Whether moving a DataLoader's work on images to the GPU, with DALI, would pay."""
 
 import math
-from dataclasses import replace
-from typing import NamedTuple
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import msgspec
 
-from stoker.advisor.diagnosis.image_work import ImageWork, image_work
-from stoker.advisor.diagnosis.job import JobProfile
 from stoker.advisor.diagnosis.libraries import dataloader
-from stoker.advisor.diagnosis.pipeline import WaitSplit
-from stoker.advisor.diagnosis.step_model import (
-    costs_of,
-    step_with_workers_s,
-)
+from stoker.advisor.diagnosis.pipeline import Pipeline, WaitSplit
+from stoker.advisor.diagnosis.profile import JobProfile
+from stoker.advisor.diagnosis.stacks import Tally, after_users_code, passes_through
+from stoker.advisor.diagnosis.step_model import step_with_workers_s
+from stoker.advisor.judging.causes import Cause
 from stoker.advisor.judging.fixes import Need
-from stoker.advisor.judging.judge import NOTABLE_SHARE
-from stoker.advisor.report.schema import NotAdvised, PlanItem, Report
-from stoker.advisor.units import duration, size
+from stoker.advisor.judging.judge import NOTABLE_SHARE, Diagnosis
+from stoker.advisor.report.schema import Location, NotAdvised, PlanItem, Report
+from stoker.advisor.units import counted, duration, size
 from stoker.tools.evidence.job import VERDICT_SHARE
+from stoker.tools.evidence.stacks import Stack, users_frame
+
+_DECODERS = re.compile(
+    r"/PIL/(ImageFile|\w+ImagePlugin)\.py|/PIL/Image\.py:open$|/torchvision/io/image\.py"
+    r"|/turbojpeg\.py|/simplejpeg/"
+)
+_DECODING_CALLS = re.compile(r"\b(imread|imdecode|decode_(jpeg|png|image)|Image\.open)\(")
+_AUGMENTERS = re.compile(
+    r"/(PIL|albumentations|albucore|imgaug|kornia|skimage)/|/(torchvision/transforms|timm/data)/"
+)
+_AUGMENTING_CALLS = re.compile(r"\bcv2?\.[a-zA-Z]\w+\(")
+
+# Pillow tries each format's `_accept` on every file, and reads a JPEG's EXIF data with TIFF's code.
+_PLUGIN = re.compile(r"/PIL/(\w+)ImagePlugin\.py:(_open|load_\w+|_load_libtiff|jpeg_factory)$")
+_NAMED_FORMAT = re.compile(r"\.(jpe?g|png|webp|bmp|tiff?)[\"']|\bdecode_(jpeg|png)\(", re.I)
+_FORMAT_NAMES = {"JPG": "JPEG", "MPO": "JPEG", "JPEG2K": "JPEG 2000", "TIF": "TIFF"}
+_SIZE = re.compile(
+    r"(resize|resizedcrop|crop)\((?:[\w.]+, *(?=[(\[]))?(?:d?size=)?"
+    r"(?:[(\[](\d+), *(\d+)[)\]]|(\d+)(?=\)|, *[a-z]))",
+    re.I,
+)
+_FOLDER = re.compile(r"ImageFolder\((?:root=)?[\"']([^\"'{}\\]+)[\"'] *[,)]")
 
 _GPU_FORMATS = ("JPEG", "JPEG 2000")
 _LEAST_IMAGE_SHARE = 0.5
@@ -77,26 +99,49 @@ def dali_loader(
 '''
 
 
-class Weighed(NamedTuple):
-    work: ImageWork
-    advice: PlanItem | NotAdvised
+@dataclass(frozen=True)
+class ImageWork:
+    # Decoding and augmenting, of the time that making a batch spends on a CPU.
+    share: float
+    location: Location | None
+    # Each is None unless a sampled stack or line showed it.
+    format: str | None
+    height_and_width: tuple[int, int] | None
+    folder: str | None
 
 
-def weigh_dali(job: JobProfile) -> Weighed | None:
-    """Returns advice for or against DALI, if a DataLoader decodes images and DALI is relevant."""
+def diagnose(job: JobProfile) -> Iterator[Diagnosis | NotAdvised]:
+    """Yields advice for or against DALI, if a DataLoader decodes images and DALI is relevant."""
     split = job.wait_split
-    work = image_work(split.pipeline) if split else None
+    work = _image_work(split.pipeline) if split else None
     if split is None or work is None or not _is_relevant(job, split, work):
-        return None
-    threads = min(max(math.floor(job.cores.for_rank), 1), _MAX_THREADS)
+        return
+    threads, gpu = (
+        min(max(math.floor(job.cores.for_rank), 1), _MAX_THREADS),
+        job.most_starved_rank.gpu,
+    )
     if why := _why_not_for_the_job(job, split, work) or _why_not_on_its_gpu(job):
-        return Weighed(work, _refusal(why))
-    speedup = _speedup(job, split, work, threads)
-    if speedup < _WORTHWHILE * _speedup_from_workers(job, split):
+        yield _refusal(why)
+    elif (speedup := _speedup(job, split, work, threads)) < _WORTHWHILE * _speedup_from_workers(
+        job, split
+    ):
         why = f"is not worth a rewrite: it would be about {speedup:.1f}x as fast as now"
         helps = dataloader.would_help(split.pipeline, job.cores)
-        return Weighed(work, _refusal(why + ", and workers come near that" * helps))
-    return Weighed(work, _recommendation(split, work, speedup, threads))
+        yield _refusal(why + ", and workers come near that" * helps)
+    elif gpu:
+        free_bytes = (gpu.memory_total_bytes or 0) - (gpu.peak_memory_bytes or 0)
+        yield Diagnosis.of(
+            Cause.CPU_LIMIT,
+            "Decoding and augmenting images need more than the rank's "
+            f"{counted(job.cores.for_rank, 'core')}, while the GPU has room for them.",
+            _recommendation(split, work, speedup, threads),
+            evidence=[
+                f"They take {work.share:.0%} of a batch's CPU time.",
+                f"The GPU is busy {gpu.utilization_share:.0%} of the time, "
+                f"with {size(free_bytes)} free.",
+            ],
+            location=work.location,
+        )
 
 
 def _is_relevant(job: JobProfile, split: WaitSplit, work: ImageWork) -> bool:
@@ -167,7 +212,7 @@ def _speedup_from_workers(job: JobProfile, split: WaitSplit) -> float:
 
 
 def _speedup(job: JobProfile, split: WaitSplit, work: ImageWork, threads: int) -> float:
-    pipeline, now = split.pipeline, costs_of(job)
+    pipeline, now = split.pipeline, job.library.costs()
     assert now
     cpu_s = pipeline.fetch_s * pipeline.fetch.cores
     images_s = cpu_s * work.share
@@ -225,3 +270,54 @@ def starting_pipeline(work: ImageWork, batch_size: int | None, threads: int) -> 
     known = {"folder": work.folder, "size": work.height_and_width, "batch_size": batch_size}
     defaults = {name: f"={value!r}" if value else "" for name, value in known.items()}
     return _CODE.format(threads=threads, **defaults)
+
+
+def _image_work(pipeline: Pipeline) -> ImageWork | None:
+    """Returns the loader's work on images. None unless it was seen to decode one."""
+    on_images, running_s, decodes = Tally(), 0.0, False
+    formats: Counter[str] = Counter()
+    built_at = pipeline.location.source if pipeline.location else ""
+    lines = {built_at}
+    for stack, sample in pipeline.fetch_stacks():
+        running_s += sample.running_s
+        lines.update(frame.source for frame in stack if frame.is_users)
+        decoding = _does(stack, _DECODERS, _DECODING_CALLS)
+        decodes |= decoding
+        if decoding or _does(stack, _AUGMENTERS, _AUGMENTING_CALLS):
+            on_images.add(users_frame(stack), sample.running_s)
+        plugins = (_PLUGIN.search(f"{frame.file}:{frame.function}") for frame in stack)
+        if plugin := next(filter(None, plugins), None):
+            formats[_format_name(plugin[1])] += 1
+    if not decodes:
+        return None
+    text = "\n".join(line.partition(" #")[0] for line in lines)
+    named = {_format_name(a or b) for a, b in _NAMED_FORMAT.findall(text)}
+    folder = _FOLDER.search(built_at)
+    return ImageWork(
+        share=on_images.seconds / (running_s or 1),
+        location=on_images.location(),
+        format=max(
+            formats, key=formats.__getitem__, default=min(named) if len(named) == 1 else None
+        ),
+        height_and_width=_size(text),
+        folder=folder[1] if folder else None,
+    )
+
+
+def _does(stack: Stack, libraries: re.Pattern[str], calls: re.Pattern[str]) -> bool:
+    """Returns whether the stack runs such code. A library that encloses the user's does not."""
+    line = stack[-1].source.partition(" #")[0]
+    return passes_through(after_users_code(stack), libraries) or bool(calls.search(line))
+
+
+def _format_name(word: str) -> str:
+    return _FORMAT_NAMES.get(word.upper(), word.upper())
+
+
+def _size(text: str) -> tuple[int, int] | None:
+    """Returns height and width, if all calls agree. Pillow and OpenCV take the width first."""
+    sizes = set()
+    for call, first, second, side in _SIZE.findall(text):
+        pair = (int(first or side), int(second or side))
+        sizes.add(pair[::-1] if call.islower() else pair)
+    return sizes.pop() if len(sizes) == 1 else None

@@ -1,16 +1,17 @@
-"""A TensorFlow profile shows training waiting for tf.data, and for which of its stages."""
+"""A tf.data pipeline as a TensorFlow profile shows it: the stages that training waits for."""
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from stoker.advisor.diagnosis import parts
-from stoker.advisor.diagnosis.job import JobProfile
-from stoker.advisor.diagnosis.trace_figures import stage_name
-from stoker.advisor.judging.causes import Cause
+from stoker.advisor.diagnosis.feed import Explanation, Feed, Library, Stage, WorkerPool
+from stoker.advisor.diagnosis.profile import JobProfile
+from stoker.advisor.diagnosis.timelines import stage_name
 from stoker.advisor.judging.fixes import Need
-from stoker.advisor.judging.judge import DOMINANT_SHARE, NOTABLE_SHARE, Diagnosis
-from stoker.advisor.report.schema import Finding, PlanItem
+from stoker.advisor.judging.judge import DOMINANT_SHARE, NOTABLE_SHARE
+from stoker.advisor.report.schema import PlanItem
 from stoker.advisor.units import counted, duration
 from stoker.tools.evidence.timeline import TracedStage
 
@@ -28,7 +29,8 @@ _FIND_THE_STAGE = PlanItem(
 
 
 class _Advice(NamedTuple):
-    cause: Cause
+    # The kind of stage. None where it has too few calls or workers.
+    kind: str | None
     doing: str
     action: str
     guides: tuple[str, ...] = ("tf-data",)
@@ -36,58 +38,46 @@ class _Advice(NamedTuple):
     needs: tuple[Need, ...] = ()
 
 
-def diagnose(job: JobProfile) -> Iterator[Diagnosis]:
-    timeline = job.most_starved_rank.timeline if job.ranks else None
-    if not (
-        timeline and timeline.loader_s and job.most_starved_rank.trainer.framework == "tensorflow"
-    ):
-        return
-    rank = job.most_starved_rank
-    cost = rank.share(parts.WAIT) + job.rotating_input_share
-    if cost < NOTABLE_SHARE:
-        return
-    number = job.singled_out(rank, lambda each: each.share(parts.WAIT))
-    waits = f"Getting a batch takes {duration(timeline.loader_s / (rank.steps or 1))} a step."
-    slow = [stage for stage in timeline.stages if stage.wait_share >= DOMINANT_SHARE]
-    for stage in slow:
-        advice = _advice(stage)
-        yield Diagnosis(
-            Finding(
-                cause=advice.cause,
-                summary=f"{stage.wait_share:.0%} of the wait for tf.data goes to {advice.doing}.",
-                evidence=[waits, *_evidence(stage)],
-                rank=number,
-                cost_share=cost * stage.wait_share,
-            ),
-            [
-                PlanItem(
-                    action=advice.action,
-                    risk=advice.risk,
-                    guides=list(advice.guides),
-                    needs=list(advice.needs),
-                )
-            ],
-        )
-    if not slow:
+class ProfiledTfData(Library):
+    @classmethod
+    def feeds(cls, job: JobProfile) -> bool:
+        return job.is_traced and job.most_starved_rank.trainer.framework == "tensorflow"
+
+    def feed(self) -> Feed:
+        rank, timeline = self.rank, self.rank.timeline
+        share = rank.share(parts.WAIT) + self.job.rotating_input_share
+        if not (timeline and timeline.loader_s):
+            return Feed(self)
+        waits = f"Getting a batch takes {duration(timeline.loader_s / (rank.steps or 1))} a step."
+        slow = [stage for stage in timeline.stages if stage.wait_share >= DOMINANT_SHARE]
         summary = "The tf.data pipeline cannot keep up, and no one stage of it stands out."
-        yield Diagnosis(
-            Finding(
-                cause=Cause.SLOW_LOADER,
-                summary=summary,
-                evidence=[waits],
-                rank=number,
-                cost_share=cost,
-            ),
-            [_FIND_THE_STAGE],
+        whole = WorkerPool(
+            wait_share=share, unexplained=Explanation(summary, [_FIND_THE_STAGE], [waits])
         )
-    in_step = sum(stage.wait_share for stage in timeline.stages if not stage.runs_ahead)
-    # Prefetching hides no more than the rest of the step takes.
-    if (hidden := min(cost * in_step, 1 - cost)) >= NOTABLE_SHARE:
-        summary = "The pipeline does not prefetch, so training stops while each batch is made."
-        yield Diagnosis(
-            Finding(cause=Cause.NO_PREFETCH, summary=summary, rank=number, cost_share=hidden),
-            [_PREFETCH],
+        in_step = sum(stage.wait_share for stage in timeline.stages if not stage.runs_ahead)
+        # Prefetching hides no more than the rest of the step takes.
+        hidden = min(share * in_step, 1 - share)
+        return Feed(
+            self,
+            wait_share=share,
+            rank=self.job.singled_out(rank, lambda each: each.share(parts.WAIT)),
+            pools=[_calls_of(stage, share, waits) for stage in slow] or [whole],
+            unprefetched_share=hidden if hidden >= NOTABLE_SHARE else None,
         )
+
+    def explain_no_prefetch(self, share: float) -> Explanation:
+        return super().explain_no_prefetch(share)._replace(fixes=[_PREFETCH])
+
+
+def _calls_of(stage: TracedStage, wait_share: float, waits: str) -> WorkerPool:
+    kind, doing, action, guides, risk, needs = _advice(stage)
+    fixes = [PlanItem(action=action, risk=risk, guides=list(guides), needs=list(needs))]
+    summary = f"{stage.wait_share:.0%} of the wait for tf.data goes to {doing}."
+    evidence = [waits, *_evidence(stage)]
+    pool = WorkerPool(wait_share=wait_share, part=stage.wait_share)
+    if kind is None:
+        return replace(pool, summary=summary, evidence=evidence, more_workers=fixes)
+    return replace(pool, stages=[Stage(kind=kind, summary=summary, evidence=evidence, fixes=fixes)])
 
 
 def _evidence(stage: TracedStage) -> Iterator[str]:
@@ -110,7 +100,7 @@ def _reads(stage: TracedStage) -> bool:
 def _advice(stage: TracedStage) -> _Advice:
     if "DataService" in stage.name:
         return _Advice(
-            cause=Cause.TOO_FEW_WORKERS,
+            kind=None,
             doing="the tf.data service",
             action="Measure the service with `stoker stream grpc://HOST:PORT/DATASET_ID --job "
             "last`, and add workers unless the network is the limit.",
@@ -119,7 +109,7 @@ def _advice(stage: TracedStage) -> _Advice:
         )
     if stage.name == "Generator":
         return _Advice(
-            cause=Cause.SLOW_TRANSFORM,
+            kind="transform",
             doing="a Python generator",
             action="Replace the generator with TensorFlow's own readers and operations, mapped "
             "with num_parallel_calls=tf.data.AUTOTUNE. Give a Keras PyDataset workers.",
@@ -131,15 +121,15 @@ def _advice(stage: TracedStage) -> _Advice:
         return _mapping_advice(stage)
     if "Shuffle" in stage.name:
         action = "Shuffle before decoding, where elements are small, with a smaller buffer."
-        return _Advice(Cause.SLOW_LOADER, "shuffling", action, ("shuffle-buffers", "tf-data"))
+        return _Advice("other", "shuffling", action, ("shuffle-buffers", "tf-data"))
     if "atch" in stage.name:
         return _Advice(
-            cause=Cause.SLOW_COLLATE,
+            kind="collate",
             doing="putting elements into batches",
             action="Batch earlier and in a compact type such as uint8, and pass "
             "num_parallel_calls=tf.data.AUTOTUNE to batch().",
         )
-    return _Advice(Cause.SLOW_LOADER, f"its {stage.name[:100]} stage", _FIND_THE_STAGE.action)
+    return _Advice("other", f"its {stage.name[:100]} stage", _FIND_THE_STAGE.action)
 
 
 def _reading_advice(stage: TracedStage) -> _Advice:
@@ -155,7 +145,7 @@ def _reading_advice(stage: TracedStage) -> _Advice:
         risk = None
     elif any("ParallelInterleave" in name for name in stage.consumers):
         action = "Raise the interleave's cycle_length, and set deterministic=False if it is not."
-    return _Advice(Cause.STORAGE_LATENCY, "reading files", action, ("tfrecord", "tf-data"), risk)
+    return _Advice("blocked", "reading files", action, ("tfrecord", "tf-data"), risk)
 
 
 def _mapping_advice(stage: TracedStage) -> _Advice:
@@ -164,16 +154,16 @@ def _mapping_advice(stage: TracedStage) -> _Advice:
         action = "Rewrite its py_function or numpy_function in TensorFlow operations."
         if stage.parallelism == 1:
             action += f" {parallel}: that alone helps only if the Python waits, or frees its lock."
-        return _Advice(Cause.SLOW_TRANSFORM, "a map that runs Python", action)
+        return _Advice("transform", "a map that runs Python", action)
     if stage.parallelism == 1:
         return _Advice(
-            cause=Cause.TOO_FEW_WORKERS,
+            kind=None,
             doing="a map that takes one element at a time",
             action=f"{parallel}. It needs idle cores, which a profile does not show.",
             risk="Random operations may then draw their numbers in another order.",
         )
     return _Advice(
-        cause=Cause.SLOW_TRANSFORM,
+        kind="transform",
         doing="a map",
         action="Make that map cheaper: apply it to whole batches, or cache() its result if it is "
         "not random. With every core busy, move it to the tf.data service.",

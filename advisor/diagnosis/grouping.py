@@ -1,4 +1,4 @@
-"""Joins the profiling cycles of one process, which the profiler writes to a file each."""
+"""Sorts what was recorded together into jobs, and joins the files of each process."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from stoker.advisor.diagnosis.profiled_hosts import newest_of_each_host
-from stoker.tools.evidence.job import JobEvidence
+from stoker.advisor.units import counted
+from stoker.tools.evidence.job import JobEvidence, Recording
 from stoker.tools.evidence.processes import Ledger, TrainerRecord
 from stoker.tools.evidence.stacks import Frame
 from stoker.tools.evidence.timeline import DeviceTime, DeviceUse, SyncPoint, Timeline, Total
@@ -15,9 +15,48 @@ from stoker.tools.evidence.timeline import DeviceTime, DeviceUse, SyncPoint, Tim
 _Counted = TypeVar("_Counted", Total, SyncPoint)
 _Cycle = tuple[TrainerRecord, Timeline]
 
+# Older profiles do not say when they began, and then their folder's name does.
+_EARLIEST_UNIX_S = 10**9
+
+
+def separate_jobs(evidence: JobEvidence) -> list[JobEvidence]:
+    """Returns the evidence of each job. No job has two processes of one rank."""
+    trainers = evidence.recording.trainers
+    if evidence.readings.step_times or any(each.trace_id for each in trainers):
+        return [evidence]
+    copies = Counter((each.world_size, each.rank) for each in trainers)
+    sizes_of_several = {size for (size, _), count in copies.items() if count > 1}
+    jobs: dict[object, list[TrainerRecord]] = defaultdict(list)
+    turns: Counter[object] = Counter()
+    for trainer in sorted(trainers, key=lambda each: each.written_unix_s):
+        # Nodes may spell the launch differently, so its key counts only where it must.
+        launch = trainer.world_size, trainer.world_size in sizes_of_several and trainer.job_key
+        turns[launch, trainer.rank] += 1
+        jobs[launch, turns[launch, trainer.rank]].append(trainer)
+    return [_only(ranks, evidence) for ranks in jobs.values()] if len(jobs) > 1 else [evidence]
+
+
+def _only(ranks: list[TrainerRecord], evidence: JobEvidence) -> JobEvidence:
+    processes = {(each.host, each.pid_space, each.pid) for each in ranks}
+    spaces = {each.pid_space for each in ranks}
+
+    def part_of(recording: Recording) -> Recording:
+        return replace(
+            recording,
+            trainers=[t for t in recording.trainers if (t.host, t.pid_space, t.pid) in processes],
+            workers=[worker for worker in recording.workers if worker.pid_space in spaces],
+        )
+
+    silence = evidence.silence
+    silence = silence and replace(silence, recording=part_of(silence.recording))
+    return replace(evidence, recording=part_of(evidence.recording), silence=silence)
+
 
 def join_cycles(evidence: JobEvidence) -> JobEvidence:
-    """A file that was given twice counts once."""
+    """Returns the evidence with each process's profiling cycles, a file each, joined into one.
+
+    A file that was given twice counts once.
+    """
     evidence = newest_of_each_host(evidence)
     timelines = {timeline.trace_id: timeline for timeline in evidence.timelines}
     if not timelines:
@@ -41,7 +80,7 @@ def join_cycles(evidence: JobEvidence) -> JobEvidence:
 
 
 def _runs(cycles: Iterable[_Cycle]) -> list[list[_Cycle]]:
-    """Step numbers only rise within a run. Where they start over, another run began."""
+    """Returns the cycles of each run. Where step numbers start over, another run began."""
     runs: list[list[_Cycle]] = []
     last = None
     for cycle in sorted(cycles, key=lambda each: each[1].started_s):
@@ -129,10 +168,51 @@ def _device(cycles: Sequence[DeviceTime]) -> DeviceTime:
 
 
 def _summed(lists: Sequence[Sequence[_Counted]]) -> list[_Counted]:
-    """Each cycle lists only its costliest, so the sums of rare names are lower bounds."""
+    """Returns the sums by name. Each cycle lists only its costliest, so some are lower bounds."""
     sums: dict[_Counted, Counter[str]] = defaultdict(Counter)
     for item in (item for items in lists for item in items):
         amounts = {n: v for n in ("count", "seconds", "bytes") if (v := getattr(item, n, None))}
         sums[replace(item, **dict.fromkeys(amounts, 0))].update(amounts)
     joined = [replace(item, **amounts) for item, amounts in sums.items()]
     return sorted(joined, key=lambda item: -item.seconds)[: max(map(len, lists))]
+
+
+def newest_of_each_host(evidence: JobEvidence) -> JobEvidence:
+    """Returns the evidence with each host's newest TensorFlow profile, numbered as a rank.
+
+    A TensorBoard log folder also holds earlier ones, which may be of other code.
+    """
+    trainers = {t.trace_id: t for t in evidence.recording.trainers if t.framework == "tensorflow"}
+    profiles = {each.trace_id: each for each in evidence.timelines if each.trace_id in trainers}
+    if len(profiles) < 2:
+        return evidence
+    newest = {
+        (trainers[each.trace_id].host, each.rank): each
+        for each in sorted(profiles.values(), key=_age)
+    }
+    kept = [newest[key] for key in sorted(newest, key=lambda key: (key[0], key[1] or 0))]
+    # Parameter servers take no steps.
+    kept = [each for each in kept if each.step_count] or kept
+    gaps = []
+    if left_out := len(profiles) - len(kept):
+        gaps.append(
+            f"{counted(left_out, 'profile')} left out, as older or without steps. The newest is "
+            f"{max(kept, key=_age).source}. To judge another, name it alone."
+        )
+    if len(kept) > 1 and len({each.rank for each in kept} - {None}) < len(kept):
+        kept = [replace(each, rank=number) for number, each in enumerate(kept)]
+        gaps.append("Each host counts as a rank of one job, numbered in the order of their names.")
+    if len(kept) > 1 and not any(each.device for each in kept):
+        gaps.append("On CPUs, a host's wait for the others counts as the model's work.")
+    others = [each for each in evidence.recording.trainers if each.trace_id not in profiles]
+    ranked = [replace(trainers[each.trace_id], rank=each.rank) for each in kept]
+    return replace(
+        evidence,
+        recording=replace(evidence.recording, trainers=others + ranked),
+        timelines=[each for each in evidence.timelines if each.trace_id not in profiles] + kept,
+        gaps=evidence.gaps + gaps,
+    )
+
+
+def _age(profile: Timeline) -> tuple[float, str]:
+    return max(profile.started_s, _EARLIEST_UNIX_S), profile.source

@@ -5,7 +5,7 @@ import pytest
 from rich.console import Console
 
 from stoker.advisor.diagnosis.judge import judge
-from stoker.advisor.diagnosis.libraries.dali_adoption import after_tuning
+from stoker.advisor.diagnosis.rules.gpu_preprocessing import after_tuning
 from stoker.advisor.report.tuning import Tuning
 from stoker.advisor.views.export import report_html, report_markdown, report_view
 from stoker.tools.evidence.job import JobEvidence

@@ -3,23 +3,24 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from stoker.advisor.diagnosis.cores import Cores, count_cores
-from stoker.advisor.diagnosis.cycles import join_cycles
-from stoker.advisor.diagnosis.dali_feed import DaliFeed
-from stoker.advisor.diagnosis.kafka_use import QUEUE_BYTES, KafkaUse, consumer_costs, has_consumer
-from stoker.advisor.diagnosis.parts import UNEXPLAINED
+from stoker.advisor.diagnosis.feed import Feed, Library, libraries, library_of
+from stoker.advisor.diagnosis.grouping import join_cycles
+from stoker.advisor.diagnosis.parts import UNEXPLAINED, Kind
 from stoker.advisor.diagnosis.pipeline import Pipeline, WaitSplit, split_wait
-from stoker.advisor.diagnosis.places import locate
 from stoker.advisor.diagnosis.rank import RankProfile
-from stoker.advisor.diagnosis.tf_feed import TfFeed
+from stoker.advisor.diagnosis.stages import StageName
 from stoker.advisor.report.schema import Group
 from stoker.tools.evidence.job import JobEvidence, Recording
 from stoker.tools.evidence.processes import Ledger, TrainerRecord, WorkerRecord
 
 
 class JobProfile:
+    """A job's ranks, what they lose, and the loader that they wait for."""
+
     def __init__(self, evidence: JobEvidence) -> None:
         self.evidence = evidence = join_cycles(evidence)
         timelines = {timeline.trace_id: timeline for timeline in evidence.timelines}
@@ -29,7 +30,7 @@ class JobProfile:
             here = evidence.host is None or evidence.host.name == trainer.host
             gpus = evidence.gpus.devices if here else []
             timeline = timelines.get(trainer.trace_id or "")
-            by_rank[trainer.rank].append(RankProfile(trainer, gpus, timeline))
+            by_rank[trainer.rank].append(RankProfile(trainer, gpus, timeline, _gil_wait))
         if len(by_rank) > 1:
             by_rank.pop(None, None)  # a launcher that looked at the data before starting its ranks
         # A rank may have been restarted, or a script may run several jobs in turn.
@@ -44,7 +45,7 @@ class JobProfile:
 
     @property
     def is_traced(self) -> bool:
-        """The rank whose steps are reported was read from a profiler's timeline."""
+        """Whether the rank whose steps are reported was read from a profiler's timeline."""
         return bool(self.ranks) and self.most_starved_rank.timeline is not None
 
     @property
@@ -70,7 +71,7 @@ class JobProfile:
 
     @cached_property
     def _hides_collectives(self) -> bool:
-        """On a GPU only DDP's are seen. Others, such as FSDP's, lie among the model's kernels."""
+        """Whether collectives lie among the model's kernels: on a GPU only DDP's are seen."""
         files = (frame.file for rank in self.ranks for frame in rank.trainer.frames)
         has_events = all(rank.has_device_clock and not rank.timeline for rank in self.ranks)
         return has_events and not any(
@@ -79,7 +80,7 @@ class JobProfile:
 
     @cached_property
     def rotating_input_share(self) -> float:
-        """Lost because a different rank is late at each step, beyond any one rank's own wait."""
+        """The share lost as a different rank is late at each step, beyond any one rank's wait."""
         if self._hides_collectives or not self._late_share:
             return self._late_share
         return min(self._late_share, self.slowest.group_share("communication"))
@@ -101,7 +102,7 @@ class JobProfile:
 
     @cached_property
     def losses(self) -> dict[Group, float]:
-        """Waiting in a collective is charged to whatever held up the last rank to arrive."""
+        """Each group's share of the step. Waiting for a late rank is charged to what held it up."""
         uncharged = 0 if self._hides_collectives else self.rotating_input_share
         return {
             "input": self.most_starved_rank.group_share("input") + uncharged,
@@ -111,22 +112,33 @@ class JobProfile:
 
     @property
     def most_input_share(self) -> float:
-        """With what a trace without loader spans leaves open."""
+        """The most that input can cost, with what a trace without loader spans leaves open."""
         return self.losses["input"] + max(rank.share(UNEXPLAINED) for rank in self.ranks)
 
     def singled_out(self, rank: RankProfile, share: Callable[[RankProfile], float]) -> int | None:
-        """Its number, unless the other ranks suffer nearly as much."""
+        """Returns the rank's number, unless the other ranks suffer nearly as much."""
         others = [share(other) for other in self.ranks if other is not rank]
         alike = others and statistics.median(others) > 0.7 * share(rank)
         return None if alike else rank.trainer.rank
 
+    @property
+    def starved_alone(self) -> int | None:
+        """The number of the most starved rank, unless the others wait nearly as much."""
+        return self.singled_out(self.most_starved_rank, lambda rank: rank.group_share("input"))
+
     def pipeline_of(self, rank: RankProfile) -> Pipeline | None:
-        """That of the training loader that it waits for most, if that is a DataLoader."""
+        """Returns the training loader that the rank waits for most, if that is a DataLoader."""
         ledger = rank.slowest_ledger
         if ledger.loader is None or ledger.loader.library != "torch":
             return None
         workers = self.workers_of(rank.trainer, ledger)
-        return Pipeline(rank, ledger, ledger.loader, workers, self.cores if self.ranks else None)
+        cores = self.cores if self.ranks else None
+        upstreams = {
+            each.drawn_in: StageName(each.name, f"the {each.title} pipeline")
+            for each in libraries()
+            if each.drawn_in
+        }
+        return Pipeline(rank, ledger, ledger.loader, workers, cores, upstreams)
 
     @cached_property
     def pipeline(self) -> Pipeline | None:
@@ -134,60 +146,44 @@ class JobProfile:
 
     @cached_property
     def wait_split(self) -> WaitSplit | None:
-        """None for a trace, which has no CPU times: rules/traced_input.py speaks for it."""
+        """The wait for a DataLoader that makes its own batches. None for a trace: no CPU times."""
         pipeline = self.pipeline
-        if self.is_traced or not pipeline or not pipeline.fetch_s or pipeline.is_fed_by_dali:
+        if self.is_traced or not pipeline or not pipeline.fetch_s or pipeline.fed_by:
             return None
-        return split_wait(pipeline, self._starved_alone, self.rotating_input_share)
-
-    @property
-    def _starved_alone(self) -> int | None:
-        return self.singled_out(self.most_starved_rank, lambda rank: rank.group_share("input"))
+        return split_wait(pipeline, self.rotating_input_share)
 
     @cached_property
-    def dali_feed(self) -> DaliFeed | None:
-        """The training loader that is waited for most, if that is a DALI iterator."""
-        ledger = self.most_starved_rank.slowest_ledger if self.ranks else None
-        if not (ledger and ledger.loader and ledger.loader.dali and ledger.steps):
-            return None
-        return DaliFeed(
-            self.most_starved_rank,
-            ledger,
-            ledger.loader.dali,
-            location=locate(self.most_starved_rank.trainer.resolve(ledger.loader.built_at)),
-            cores=self.cores,
-            rank_number=self._starved_alone,
-            rotating_input_share=self.rotating_input_share,
+    def library(self) -> Library:
+        """The library of the loader that training waits for most. The plain one if unknown."""
+        return next((each for each in libraries() if self.ranks and each.feeds(self)), Library)(
+            self
         )
 
     @cached_property
-    def tf_feed(self) -> TfFeed | None:
-        """The training loader that is waited for most, if that is a tf.data pipeline."""
-        ledger = self.most_starved_rank.slowest_ledger if self.ranks else None
-        if ledger and ledger.loader and ledger.loader.tf_data:
-            return TfFeed(self.most_starved_rank, ledger, ledger.loader.tf_data, self.cores)
-        return None
+    def feed(self) -> Feed:
+        return replace(self.library.feed(), upstream=self._upstream)
 
     @cached_property
-    def kafka(self) -> KafkaUse | None:
-        """None for a job that was not seen to consume from Kafka."""
-        if (
-            not self.ranks
-            or self.is_traced
-            or not has_consumer(self.most_starved_rank, self.pipeline)
-        ):
-            return None
-        return consumer_costs(self.most_starved_rank, self.wait_split, self.rotating_input_share)
+    def _upstream(self) -> Feed | None:
+        chain = None
+        for library in reversed(libraries()) if self.ranks else ():
+            if feed := library.upstream_of(self):
+                chain = replace(feed, upstream=chain)
+        return chain
 
     @property
-    def may_read_files(self) -> bool:
-        """Neither a faster disk nor more cores make a topic's records come sooner."""
-        return self.kafka is None
+    def source(self) -> Library:
+        """The library furthest upstream, which gets the data in the first place."""
+        library, feed = self.library, self._upstream
+        while feed:
+            library, feed = feed.library, feed.upstream
+        return library
 
     @property
-    def read_ahead_bytes(self) -> int:
-        """What a client that fetches in the background may come to hold, which is no leak."""
-        return QUEUE_BYTES if self.kafka else 0
+    def waits_upstream(self) -> bool:
+        """Whether most of the wait for a DataLoader's batches is for what it draws from."""
+        upstream, split = self._upstream, self.wait_split
+        return bool(upstream and split and upstream.wait_share > split.making / 2)
 
     @property
     def is_tensorflow(self) -> bool:
@@ -200,11 +196,17 @@ class JobProfile:
         return count_cores(rank.trainer, trainers, self.evidence.host, rank.window_unix_s)
 
 
+def _gil_wait(ledger: Ledger) -> Kind | None:
+    return library_of(ledger.loader).gil_wait(ledger) if ledger.loader else None
+
+
 def _is_blind(rank: RankProfile) -> bool:
     return rank.timeline is not None and rank.timeline.device_is_missing
 
 
 class WorkerIndex:
+    """Finds the records of a loader's workers."""
+
     def __init__(self, recording: Recording) -> None:
         self._workers = {(worker.host, worker.pid): worker for worker in recording.workers}
 

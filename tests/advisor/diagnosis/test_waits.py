@@ -2,7 +2,7 @@
 
 import pytest
 
-from stoker.advisor.diagnosis.waits import is_at_lock, wait_in
+from stoker.advisor.diagnosis.stages import is_at_lock, wait_in
 from stoker.tools.evidence.stacks import Frame
 from support import jobs
 

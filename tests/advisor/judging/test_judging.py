@@ -12,7 +12,7 @@ from stoker.advisor.judging.fixes import FixKind, Need, alternatives
 from stoker.advisor.judging.judge import Diagnosis, judge
 from stoker.advisor.report.schema import Finding, Location, PlanItem, Report
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[3] / "docs"
 LINE = Location(file="train.py", line=7, function="main")
 
 

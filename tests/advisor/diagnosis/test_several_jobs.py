@@ -11,7 +11,7 @@ from stoker.tools.job.export import export_probe
 from support import jobs
 from support.files import analyze
 
-TWO_RANKS = Path(__file__).parents[1] / "fixtures" / "format1" / "recordings"
+TWO_RANKS = Path(__file__).parents[2] / "fixtures" / "format1" / "recordings"
 LOOP = """
     model.seconds = {}
     for batch in DataLoader(Slow({}, {}), batch_size=4):
