@@ -13,7 +13,6 @@ from stoker.advisor.report.schema import Finding, PlanItem
 from stoker.advisor.units import amount, counted, duration
 from stoker.tools.datasets.delta.places import address_of
 from stoker.tools.evidence.dataset import SMALL_FILE_BYTES, DatasetEvidence, DeltaTable
-from stoker.tools.evidence.delta import SMALL_FILE_BYTES
 
 # delta-rs checkpoints this often by default, and Spark more often.
 _USUAL_COMMITS = 100

@@ -23,8 +23,7 @@ from msgspec.structs import replace
 
 from stoker.tools.children import Cancelled, Child, Died, Silent
 from stoker.tools.errors import StokerError, UsageError, require
-from stoker.tools.evidence.data_service import Tally
-from stoker.tools.evidence.streams import ServiceEvidence, ServiceWorker
+from stoker.tools.evidence.streams import ServiceEvidence, ServiceWorker, Tally
 from stoker.tools.protobufs import declare
 
 ANSWER_WITHIN_S = 4.0

@@ -16,7 +16,6 @@ from stoker.advisor.storage.demand import measured_job
 from stoker.advisor.streams.service import judge_service, with_demand
 from stoker.advisor.views import stream as stream_view
 from stoker.tools.errors import StokerError, UsageError
-from stoker.tools.evidence.data_service import Tally
 from stoker.tools.evidence.streams import ServiceEvidence, ServiceWorker, Tally
 from stoker.tools.streams.service import MESSAGES
 from support.jobs import causes

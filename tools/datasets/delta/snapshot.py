@@ -24,7 +24,6 @@ from stoker.tools.evidence.dataset import (
     Partitions,
     Scan,
 )
-from stoker.tools.evidence.delta import SMALL_FILE_BYTES
 from stoker.tools.storage.objects import CapReached, NotFound
 
 # With only these, the live files hold exactly the table's rows, under the table's names.

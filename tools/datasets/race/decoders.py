@@ -45,7 +45,6 @@ from stoker.tools.evidence.dataset import (
     LeftOut,
     Pace,
 )
-from stoker.tools.evidence.decoders import Pace
 from stoker.tools.storage.objects import CapReached
 
 ROUNDS = 5
