@@ -11,7 +11,7 @@ from typing import get_args
 from msgspec.structs import replace
 
 from stoker.advisor.capabilities.base import Context, Progress
-from stoker.advisor.capabilities.comparing_scores import compare_scores, scores_of
+from stoker.advisor.capabilities.handlers.saved_runs import compare_scores, scores_of
 from stoker.advisor.config import load_model_settings, team_guides_folder
 from stoker.advisor.report import saved
 from stoker.advisor.report.schema import Report
@@ -120,7 +120,7 @@ def _setup(
         "guides": [
             (g.id, g.text, g.phrasings, g.only_for, g.companion_text) for g in library.guides
         ],
-        "prompt": resources.files("stoker.advisor.agent").joinpath("prompt.md").read_text(),
+        "prompt": resources.files("stoker.advisor.agent.model").joinpath("prompt.md").read_text(),
         "cases": [(case.id, case.fingerprint) for case in cases],
         "contenders": list(suite.contenders),
         "repeats": arguments.repeats,

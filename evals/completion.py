@@ -5,9 +5,9 @@ import threading
 
 import openai
 
-from stoker.advisor.agent.failures import explain_failure
-from stoker.advisor.agent.model import REQUEST_TIMEOUT_S
-from stoker.advisor.agent.turn import POLL_S
+from stoker.advisor.agent.model.advisor import REQUEST_TIMEOUT_S
+from stoker.advisor.agent.model.guardrails import explain_failure
+from stoker.advisor.capabilities.invoke import POLL_S
 from stoker.advisor.config import ModelSettings
 from stoker.advisor.redaction import redact
 from stoker.tools.errors import StokerError

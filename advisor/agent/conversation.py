@@ -2,14 +2,16 @@
 
 import asyncio
 import pkgutil
+import secrets
 import threading
 from collections.abc import Coroutine, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Protocol
 
-from stoker.advisor.agent import housekeeping, phrases
-from stoker.advisor.agent.attachments import Message, mentioned_paths, read_attachments
-from stoker.advisor.agent.builtin import BuiltinAdvisor
+from stoker.advisor.agent import phrases, slash
+from stoker.advisor.agent.builtin.advisor import BuiltinAdvisor
+from stoker.advisor.agent.builtin.intent import named_files
 from stoker.advisor.agent.events import (
     Attached,
     Compacted,
@@ -19,14 +21,16 @@ from stoker.advisor.agent.events import (
     TurnFailed,
     UserSaid,
 )
-from stoker.advisor.agent.intent import named_files
-from stoker.advisor.agent.reading import with_analysis
+from stoker.advisor.agent.messages import Message, is_output, mentioned_paths, read_attachments
 from stoker.advisor.agent.slash import parse_chat_command, parse_slash_command
 from stoker.advisor.agent.transcript import Transcript
-from stoker.advisor.agent.turn import POLL_S, ToolError, Turn, explain
+from stoker.advisor.agent.turn import ToolError, Turn, explain
+from stoker.advisor.capabilities.catalog.files import ANALYZE
+from stoker.advisor.capabilities.invoke import POLL_S, Call
 from stoker.advisor.config import ModelSettings
+from stoker.advisor.redaction import redact
 from stoker.tools.encoding import encodable
-from stoker.tools.errors import UsageError
+from stoker.tools.errors import StokerError, UsageError
 
 MAX_MESSAGE_CHARS = 200_000
 NO_MODEL = phrases.NO_MODEL.en
@@ -80,7 +84,7 @@ class Conversation:
     async def load_advisor(self) -> Advisor:
         if self._advisor is None and self.model:
             # LangChain takes seconds to import, and the screen must stay alive meanwhile.
-            name = "stoker.advisor.agent.model:ModelAdvisor"
+            name = "stoker.advisor.agent.model.advisor:ModelAdvisor"
             self._advisor = (await asyncio.to_thread(pkgutil.resolve_name, name))(self.model)
         self._advisor = self._advisor or BuiltinAdvisor(self._reports_on_screen)
         return self._advisor
@@ -118,7 +122,7 @@ class Conversation:
             await turn.emit(Notice(phrases.NO_MODEL(language)))
         if self.model and Notice(self.model.notice) not in self.transcript.events:
             await turn.emit(Notice(self.model.notice))
-        message = await with_analysis(Message(text, attachments), turn)
+        message = await _with_analysis(Message(text, attachments), turn)
         advisor = await self.load_advisor()
         await advisor.reply(message, turn)
 
@@ -128,7 +132,9 @@ class Conversation:
         match parse_chat_command(text):
             case None:
                 await turn.emit(UserSaid(text))
-                await turn.run(parse_slash_command(text), drawn=True)
+                call = parse_slash_command(text)
+                turn.approved.add(call.approval or "")
+                await turn.run(call, drawn=True)
             case "clear", _:
                 await self._switch(Transcript.new(), listener)
             case "resume", name if name:
@@ -144,13 +150,13 @@ class Conversation:
     async def _keep_house(self, name: str, argument: str, turn: Turn) -> str:
         match name:
             case "resume":
-                return await asyncio.to_thread(housekeeping.list_conversations, self.transcript)
+                return await asyncio.to_thread(slash.list_conversations, self.transcript)
             case "export":
-                return await housekeeping.export(argument, turn)
+                return await slash.export(argument, turn)
             case "tools":
-                return housekeeping.list_tools()
+                return slash.list_tools()
             case "context":
-                return housekeeping.describe_context(self.transcript, self.model)
+                return slash.describe_context(self.transcript, self.model)
             case "compact" if self.model and self.transcript.messages():
                 await turn.emit(Compacted())
                 return COMPACTED
@@ -161,7 +167,7 @@ class Conversation:
             self._choose_model(argument)
             if was_builtin and self.model:  # its memory lacks the built-in advisor's turns
                 await turn.emit(Compacted())
-        return housekeeping.describe_model(self.model)
+        return slash.describe_model(self.model)
 
     def _choose_model(self, name: str) -> None:
         if name == BUILTIN:
@@ -181,3 +187,40 @@ def check_message(text: str) -> None:
             f"That message is over {MAX_MESSAGE_CHARS:,} characters. "
             "Save it to a file, and attach that."
         )
+
+
+async def _with_analysis(message: Message, turn: Turn) -> Message:
+    """Returns the message with `analyze`'s report on its files and its paste, if it has any."""
+    files = [item.path for item in message.attachments if item.kind]
+    paste = await asyncio.to_thread(_save_paste, message.text, turn)
+    if not files and not paste:
+        return message
+    # "./-" is a file, and not standard input.
+    paths = ["./-" if str(path) == "-" else str(path) for path in [*files, paste] if path]
+    try:
+        report = await turn.run(Call.parse(ANALYZE, {"paths": paths}))
+    except ToolError:
+        if files:
+            raise
+        # The user has seen why, and the words around the paste may still be answered.
+        return message
+    turn.raise_if_cancelled()
+    return replace(message, analysis=report, paste_was_read=paste is not None)
+
+
+def _save_paste(text: str, turn: Turn) -> Path | None:
+    if "\n" not in text.strip() and not is_output(text) and not text.startswith("{"):
+        return None
+    from stoker.tools.readers.one_file import kind_of_text
+
+    if kind_of_text(text) is None:
+        return None
+    try:
+        path = turn.transcript.private_file(f"paste-{secrets.token_hex(2)}.txt")
+        path.write_text(redact(text), encoding="utf-8")
+    except OSError as error:
+        raise StokerError(
+            f"Cannot keep the paste in {turn.transcript.folder}: {error.strerror}. "
+            "Set XDG_STATE_HOME to a writable folder."
+        ) from error
+    return path

@@ -7,7 +7,7 @@ from importlib.resources import files
 from markdown_it import MarkdownIt
 
 from stoker.advisor.agent import events
-from stoker.advisor.agent.answers import action, plain
+from stoker.advisor.agent.builtin.answers import action, plain
 from stoker.advisor.agent.constraints import Constraint, constraints_of, ruling_out
 from stoker.advisor.agent.transcript import Transcript
 from stoker.advisor.redaction import redacted

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stoker.advisor.agent.pastes import clauses
+from stoker.advisor.agent.messages import clauses
 
 # Code, paths, options and file names are in no language.
 _NOT_WORDS = re.compile(r"`[^`]*`|(?<!\S)[-@]\S*|\S*(?:[/=_]|\.\w)\S*")
@@ -158,3 +158,8 @@ MEASURE_AGAIN = Phrase(
     'After a change, say "measure again".', 'Depois de uma mudança, diga "meça de novo".'
 )
 EXPORT = Phrase("`/export plan.md` saves the plan.", "`/export plano.md` salva o plano.")
+BASES = {
+    "measured": Phrase("measured", "medido"),
+    "predicted": Phrase("predicted", "previsto"),
+    "guide": Phrase("going by the guide", "segundo o guia"),
+}

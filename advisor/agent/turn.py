@@ -1,12 +1,9 @@
 """What an advisor can do during one turn: speak, ask for approval, and run capabilities."""
 
-import asyncio
 import threading
-from concurrent.futures import Future
 
 from msgspec import structs
 
-from stoker.advisor.agent.calls import Call
 from stoker.advisor.agent.events import (
     ApprovalAnswered,
     Event,
@@ -20,12 +17,11 @@ from stoker.advisor.agent.events import (
     Unattended,
 )
 from stoker.advisor.agent.transcript import Transcript
-from stoker.advisor.capabilities.base import Context, Progress
+from stoker.advisor.capabilities.base import Context
+from stoker.advisor.capabilities.invoke import Call, Task
 from stoker.advisor.redaction import redact
 from stoker.advisor.report.schema import Report
 from stoker.tools.errors import AllowanceNeeded, StokerError
-
-POLL_S = 0.05
 
 
 class Turn:
@@ -37,9 +33,8 @@ class Turn:
         self._listener = listener
         # --yes approves what the user could foresee, and a server that turns up is not that.
         self._is_attended = not isinstance(listener, Unattended)
-        # Two measurements at once would disturb each other.
-        self._one_tool = asyncio.Lock()
-        self._measuring: threading.Thread | None = None
+        self.approved: set[str] = set()
+        self._measuring: Task | None = None
         self._can_save = True
 
     @property
@@ -69,6 +64,8 @@ class Turn:
 
     async def ask(self, description: str) -> bool:
         approved = await self._listener.approve(description)
+        if approved:
+            self.approved.add(description)
         await self.emit(ApprovalAnswered(description, approved))
         return approved
 
@@ -85,21 +82,31 @@ class Turn:
         return await self.run(wider, drawn=drawn)
 
     async def _run(self, call: Call, drawn: bool) -> Report:
-        async with self._one_tool:
-            self.raise_if_cancelled()
-            await self.emit(ToolStarted(call.title))
-            try:
-                report = await self._run_in_thread(call)
-            except Exception as error:
-                reason = explain(error)
-                await self.emit(ToolFailed(reason))
-                raise ToolError(reason) from error
-            else:
-                measurement = call.is_measurement
-                await self.emit(ToolFinished(report, drawn or measurement, measurement))
-                return self.transcript.constrained(report)
-            finally:
-                self._measuring = None
+        self.raise_if_cancelled()
+        await self.emit(ToolStarted(call.title))
+        fixed, is_measurement = self.transcript.fixed(), call.capability.is_measurement
+        task = Task(call, Context(cancelled=self.cancelled, fixed=fixed, approved=self.approved))
+        self._measuring = task if is_measurement else None
+        try:
+            report = await self._follow(task)
+        except Exception as error:
+            reason = explain(error)
+            await self.emit(ToolFailed(reason))
+            raise ToolError(reason) from error
+        else:
+            await self.emit(ToolFinished(report, drawn or is_measurement, is_measurement))
+            return self.transcript.constrained(report)
+        finally:
+            self._measuring = None
+
+    async def _follow(self, task: Task) -> Report:
+        try:
+            async for update in task.progress():
+                await self.emit(ToolProgress(update.text, update.alert))
+        except BaseException:
+            task.cancel()
+            raise
+        return await task.result()
 
     def raise_if_cancelled(self) -> None:
         if self.cancelled.is_set():
@@ -108,35 +115,8 @@ class Turn:
     def stop_and_wait(self) -> None:
         """Blocks until the job's processes are gone. It needs no event loop."""
         self.cancelled.set()
-        if thread := self._measuring:
-            thread.join()
-
-    async def _run_in_thread(self, call: Call) -> Report:
-        updates: list[Progress] = []
-        result: Future[Report] = Future()
-        context = Context(updates.append, self.cancelled, fixed=self.transcript.fixed())
-
-        def work() -> None:
-            try:
-                result.set_result(call.capability.call(call.arguments, context))
-            except Exception as error:
-                result.set_exception(error)
-
-        # A look-up may be stuck in a download, and is safe to abandon. A measurement is not.
-        thread = threading.Thread(target=work, daemon=not call.is_measurement)
-        thread.start()
-        self._measuring = thread if call.is_measurement else None
-        try:
-            while thread.is_alive() or updates:
-                if updates:
-                    update = updates.pop(0)
-                    await self.emit(ToolProgress(update.text, update.alert))
-                else:
-                    await asyncio.sleep(POLL_S)
-        except BaseException:
-            self.stop_and_wait()
-            raise
-        return result.result(timeout=0)
+        if self._measuring:
+            self._measuring.cancel()
 
 
 class ToolError(StokerError):

@@ -1,20 +1,20 @@
-"""How a capability is declared and called."""
+"""How a capability is declared, and what its handler takes and returns."""
 
 import os
-import pkgutil
 import re
 import threading
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
 
 import msgspec
 
-from stoker.advisor.redaction import redact, redacted
-from stoker.tools.errors import StokerError, UsageError
+from stoker.tools.errors import UsageError
 
-if TYPE_CHECKING:  # --help has no use for it
+if TYPE_CHECKING:  # --help has no use for them
     from stoker.advisor.report.schema import Report
+    from stoker.tools.evidence.job import JobEvidence
+    from stoker.tools.job.recording import Pulse
 
 
 def shown_as(metavar: str) -> msgspec.Meta:
@@ -22,7 +22,7 @@ def shown_as(metavar: str) -> msgspec.Meta:
     return msgspec.Meta(extra={"metavar": metavar})
 
 
-HANDLERS = "stoker.advisor.capabilities"
+HANDLERS = "stoker.advisor.capabilities.handlers"
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=30 * 86400), shown_as("S")]
 Count = Annotated[int, msgspec.Meta(gt=0)]
 
@@ -39,6 +39,16 @@ class Progress:
     text: str
     # An alert stays on screen; other progress replaces the line before it.
     alert: bool = False
+    # The live figures behind the text, one for each rank of a job that is being watched.
+    heartbeats: "tuple[Pulse, ...]" = ()
+
+
+@dataclass(frozen=True)
+class NewRun:
+    """What a handler returns in place of a report that is to be saved."""
+
+    report: "Report"
+    evidence: "JobEvidence | None" = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +61,11 @@ class Context:
     shares_terminal: bool = False
     # What the user said cannot change: each a judging.fixes.Need.
     fixed: frozenset[str] = frozenset()
+    # The texts of the approvals that the user gave. None where they typed the call themselves.
+    approved: Container[str] | None = None
+
+    def say(self, text: str, alert: bool = False) -> None:
+        self.progress(Progress(text, alert))
 
 
 @dataclass(frozen=True)
@@ -66,6 +81,14 @@ class Capability(Generic[ArgumentsT]):
     chat_defaults: Mapping[str, object] = field(default_factory=dict)
     # Says exactly what would happen. Set on whatever needs the user's approval in a chat.
     approval: Callable[[ArgumentsT], str] | None = None
+    # False for a look-up, which a chat neither draws nor waits for once it is cancelled.
+    is_measurement: bool = True
+    # On the command line, its job keeps the standard streams and gives the exit status.
+    wraps_job: bool = False
+    # Its one path may be a pattern, which a shell expands unless it is quoted.
+    takes_pattern: bool = False
+    # Arguments that shape only the full report, and so ask for it.
+    implies_full: tuple[str, ...] = ()
 
     def parse(self, values: Mapping[str, Any]) -> ArgumentsT:
         try:
@@ -73,19 +96,6 @@ class Capability(Generic[ArgumentsT]):
         except msgspec.ValidationError as error:
             problem = _in_plain_words(str(error), self.arguments, values)
             raise UsageError(f"Bad arguments for {self.name}: {problem}") from error
-
-    def call(self, arguments: ArgumentsT, context: Context) -> "Report":
-        """Runs the handler. Its report, its progress and its error come out redacted."""
-        handler: Callable[[ArgumentsT, Context], Report] = pkgutil.resolve_name(self.handler)
-
-        def show(progress: Progress) -> None:
-            context.progress(replace(progress, text=redact(progress.text)))
-
-        try:
-            return redacted(handler(arguments, replace(context, progress=show)))
-        except StokerError as error:
-            error.args = (redact(str(error)),)
-            raise
 
 
 def full_path(typed: str) -> str:

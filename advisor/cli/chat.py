@@ -10,7 +10,7 @@ from stoker.advisor.agent import events
 from stoker.advisor.agent.conversation import Conversation
 from stoker.advisor.agent.transcript import Transcript
 from stoker.advisor.agent.turn import explain
-from stoker.advisor.capabilities.base import Context, Progress
+from stoker.advisor.capabilities.base import Context
 from stoker.advisor.config import load_model_settings
 from stoker.advisor.report.schema import Report, Source
 from stoker.advisor.report.text import printable
@@ -35,7 +35,7 @@ def chat(resume: bool | str) -> int:
         transcript = Transcript.new()
         transcript.add(events.Notice("There is no earlier conversation, so this is a new one."))
 
-    from stoker.advisor.tui.terminal import run_chat
+    from stoker.advisor.tui.app import run_chat
 
     return run_chat(Conversation(model, transcript, reports_on_screen=True), pick=resume == "")
 
@@ -51,7 +51,7 @@ def ask(
     failure = asyncio.run(conversation.send(question, printer, context.cancelled, attachments))
     printer.end_line()
     if tokens := conversation.transcript.tokens():
-        context.progress(Progress(tokens.notice, alert=True))
+        context.say(tokens.notice, alert=True)
     if failure and not context.cancelled.is_set():
         raise failure if isinstance(failure, StokerError) else StokerError(explain(failure))
     return _report_of(conversation.transcript)
@@ -121,7 +121,7 @@ class _Printer(events.Unattended):
             case events.ToolStarted():
                 self.end_line()
             case events.ToolProgress(text, alert):
-                self._context.progress(Progress(text, alert))
+                self._context.say(text, alert)
             case events.ToolFailed(reason):
                 self._tool_failure = reason
             case events.Attached(truncated=True):
@@ -142,8 +142,8 @@ class _Printer(events.Unattended):
 
     def _erase_progress(self) -> None:
         if sys.stderr.isatty():
-            self._context.progress(Progress(""))
+            self._context.say("")
 
     def _alert(self, text: str) -> None:
         self.end_line()
-        self._context.progress(Progress(printable(text), alert=True))
+        self._context.say(printable(text), alert=True)

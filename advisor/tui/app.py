@@ -1,9 +1,12 @@
-"""The chat's screen and keys."""
+"""The chat's screen and keys, and running it on a terminal."""
 
 import asyncio
 import contextlib
 import os
+import signal
 import time
+from contextlib import suppress
+from types import FrameType
 from typing import ClassVar
 
 from textual import events
@@ -17,13 +20,11 @@ from stoker.advisor.agent.events import ReplyText, ToolFinished
 from stoker.advisor.agent.transcript import Transcript
 from stoker.advisor.report.schema import Report
 from stoker.advisor.report.text import printable
-from stoker.advisor.tui.approval import Approval
 from stoker.advisor.tui.chat_log import ChatLog
-from stoker.advisor.tui.menu import Menu
-from stoker.advisor.tui.plan import PlanScreen
-from stoker.advisor.tui.prompt import Prompt
+from stoker.advisor.tui.prompt import Menu, Prompt
+from stoker.advisor.tui.screens import PlanScreen
 from stoker.advisor.tui.tool_card import ToolCard
-from stoker.advisor.tui.turns import Turns
+from stoker.advisor.tui.turns import Approval, Turns
 
 SECOND_PRESS_S = 2
 _REMARK_S = 4
@@ -227,3 +228,31 @@ class ChatApp(App[None]):
         tokens = self.conversation.transcript.tokens()
         self._prompt.border_title = Content(self._remark or f"Stoker · {advisor} · {state}")
         self._prompt.border_subtitle = tokens.notice.rstrip(".") if tokens else ""
+
+
+def run_chat(conversation: Conversation, *, pick: bool = False) -> int:
+    # An empty NO_COLOR means nothing, but Textual takes it as set.
+    if os.environ.get("NO_COLOR") == "":
+        del os.environ["NO_COLOR"]
+    app = ChatApp(conversation, pick=pick)
+
+    def on_hangup(number: int, _: FrameType | None) -> None:
+        # Textual blocks when it draws on a terminal that is gone, so it cannot shut itself down.
+        signal.signal(number, signal.SIG_IGN)
+        app.conversation.stop_and_wait()
+        os._exit(128 + number)
+
+    def on_terminate(number: int, _: FrameType | None) -> None:
+        app.call_later(app.action_quit)
+
+    signal.signal(signal.SIGHUP, on_hangup)
+    signal.signal(signal.SIGTERM, on_terminate)
+    try:
+        app.run()
+    finally:
+        app.conversation.stop_and_wait()
+    # The screen is gone by now, and all that was on it.
+    if conversation.transcript.messages():
+        with suppress(OSError):  # and so may the terminal be
+            print(f"To reopen this conversation: stoker --resume {conversation.transcript.id}")
+    return app.return_code or 0

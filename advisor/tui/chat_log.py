@@ -10,7 +10,7 @@ from textual.widgets.markdown import MarkdownStream
 
 from stoker.advisor.agent import events
 from stoker.advisor.report.text import printable
-from stoker.advisor.tui.help import WELCOME
+from stoker.advisor.tui.completion import WELCOME
 from stoker.advisor.tui.tool_card import ToolCard
 from stoker.advisor.units import counted
 

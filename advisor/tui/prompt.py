@@ -1,4 +1,4 @@
-"""The input box: several lines, history, and completion."""
+"""The input box, with its history and its menu of completions."""
 
 import asyncio
 import re
@@ -6,20 +6,23 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import ClassVar
 
+from rich.table import Table
+from rich.text import Text
 from textual import events
 from textual.binding import Binding, BindingType
-from textual.widgets import TextArea
+from textual.widgets import Static, TextArea
 
 from stoker.advisor.agent.conversation import MAX_MESSAGE_CHARS
 from stoker.advisor.agent.slash import is_slash_command
 from stoker.advisor.tui.completion import (
     NOTHING,
+    Choice,
     Completions,
     command_completions,
     path_completions,
 )
-from stoker.advisor.tui.menu import Menu
 
+_ROWS = 6
 # A network folder may never answer, and keys wait in line behind a Tab.
 _LISTING_S = 1
 # A burst of letters lists folders once.
@@ -33,6 +36,42 @@ _ORDERED_KEYS = {
     "up": "cursor_up",
     "down": "cursor_down",
 }
+
+
+class Menu(Static):
+    def __init__(self) -> None:
+        super().__init__()
+        self.show(NOTHING)
+
+    @property
+    def choice(self) -> Choice:
+        return self.completions.choices[self._position]
+
+    @property
+    def takes_enter(self) -> bool:
+        return self.display and (self._position > 0 or not self.completions.is_whole)
+
+    def show(self, completions: Completions) -> None:
+        self.completions = completions
+        self._position = 0
+        self.display = bool(completions.choices)
+        if self.display:
+            self._draw()
+
+    def move(self, rows: int) -> None:
+        self._position = (self._position + rows) % len(self.completions.choices)
+        self._draw()
+
+    def _draw(self) -> None:
+        choices = self.completions.choices
+        first = max(self._position - _ROWS + 1, 0)
+        grid = Table.grid(padding=(0, 2))
+        for position, choice in enumerate(choices[first : first + _ROWS], first):
+            mark, style = (">", "bold reverse") if position == self._position else (" ", "")
+            label = Text.assemble(f"{mark} ", (choice.label, style), overflow="fold")
+            grid.add_row(label, Text(choice.note, "dim", no_wrap=True, overflow="ellipsis"))
+        self.border_title = f"{self._position + 1} of {len(choices)} · Tab takes it · Esc closes"
+        self.update(grid)
 
 
 class Prompt(TextArea):

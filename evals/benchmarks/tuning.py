@@ -14,10 +14,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from stoker.advisor.capabilities import jobs, tuning
 from stoker.advisor.capabilities.base import Context
-from stoker.advisor.capabilities.catalog.jobs import RunArguments
-from stoker.advisor.capabilities.catalog.tuning import TuneArguments
+from stoker.advisor.capabilities.catalog.jobs import RUN, RunArguments
+from stoker.advisor.capabilities.catalog.tuning import TUNE, TuneArguments
+from stoker.advisor.capabilities.invoke import Call, invoke
 from stoker.advisor.report.schema import Report
 from stoker.advisor.tuning.diffs import apply_diff
 from stoker.evals.benchmarks.common import Bench, benchmark, output
@@ -90,7 +90,7 @@ def _command(name: str) -> str:
 
 def _against_grid(name: str) -> None:
     with _copy() as plain, _copy() as patched:
-        report = tuning.tune(TuneArguments(_command(name), str(patched)), Context())
+        report = invoke(Call(TUNE, TuneArguments(_command(name), str(patched))), Context())
         if not report.tuning or report.failures:
             raise StokerError(f"It was not tuned: {[*report.failures, *report.gaps]}")
         item = report.plan[0] if report.plan else None
@@ -112,7 +112,7 @@ def _against_grid(name: str) -> None:
 
 def _predictions(name: str, bench: Bench) -> None:
     with _copy() as plain:
-        report = jobs.run(RunArguments(_command(name), str(plain), seconds=8), Context())
+        report = invoke(Call(RUN, RunArguments(_command(name), str(plain), seconds=8)), Context())
         for item in report.plan[:1]:
             if item.settings and item.speedup:
                 real = _real_speedup(name, plain, plain, item.settings)

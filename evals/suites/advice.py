@@ -10,8 +10,8 @@ from pathlib import Path
 from msgspec import structs
 
 from stoker.advisor.agent import events
-from stoker.advisor.agent.briefing import brief_report
 from stoker.advisor.agent.conversation import Conversation
+from stoker.advisor.agent.model.briefing import brief_report
 from stoker.advisor.agent.transcript import Transcript
 from stoker.advisor.capabilities.base import Context
 from stoker.advisor.config import ModelSettings, load_model_settings, team_guides_folder

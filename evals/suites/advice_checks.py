@@ -3,9 +3,8 @@
 import re
 from collections.abc import Collection, Iterator, Sequence
 
-from stoker.advisor.agent.answers import MAX_WORDS
-from stoker.advisor.agent.citations import cited_guides
-from stoker.advisor.agent.figures import unsupported_figures
+from stoker.advisor.agent.builtin.answers import MAX_WORDS
+from stoker.advisor.agent.model.reply_checks import cited_guides, unsupported_figures
 from stoker.advisor.agent.phrases import language_of
 from stoker.evals.suite import Outcome
 from stoker.evals.suites.advice_cases import Question

@@ -9,8 +9,8 @@ from pathlib import Path
 from unittest import mock
 
 from stoker.advisor.agent import events
-from stoker.advisor.agent.attachments import read_attachments
-from stoker.advisor.agent.figures import unsupported_figures
+from stoker.advisor.agent.messages import read_attachments
+from stoker.advisor.agent.model.reply_checks import unsupported_figures
 from stoker.advisor.capabilities.base import Context
 from stoker.advisor.config import ModelSettings, load_model_settings
 from stoker.evals.case_files import DATA, read_lines

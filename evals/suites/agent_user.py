@@ -9,10 +9,10 @@ from pathlib import Path
 from msgspec import structs
 
 from stoker.advisor.agent import events
-from stoker.advisor.agent.calls import Call
 from stoker.advisor.agent.conversation import Conversation
 from stoker.advisor.agent.transcript import Transcript
 from stoker.advisor.agent.turn import Turn
+from stoker.advisor.capabilities.invoke import Call
 from stoker.advisor.config import ModelSettings
 from stoker.advisor.report.schema import Report
 from stoker.evals.suites.agent_cases import Exchange

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
-from stoker.advisor.agent.answers import MAX_WORDS
+from stoker.advisor.agent.builtin.answers import MAX_WORDS
 from stoker.advisor.agent.turn import ToolError
 from stoker.advisor.capabilities.base import Progress
 from stoker.advisor.config import load_model_settings, team_guides_folder

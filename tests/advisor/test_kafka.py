@@ -8,7 +8,8 @@ import pytest
 from confluent_kafka import Consumer, KafkaError, TopicPartition
 
 from stoker.advisor.capabilities.base import Context
-from stoker.advisor.capabilities.catalog.streams import STREAM
+from stoker.advisor.capabilities.catalog.data import STREAM
+from stoker.advisor.capabilities.invoke import Call, invoke
 from stoker.evals.workloads.kafka_cluster import MockCluster
 from stoker.tools.errors import StokerError, UsageError
 from stoker.tools.streams import kafka_cluster
@@ -26,7 +27,7 @@ def cluster():
 
 def measure(servers, topic="clicks", context=None, **options):
     values = {"url": f"kafka://{servers}/{topic}", "seconds": 0.3, **options}
-    return STREAM.call(STREAM.parse(values), context or Context())
+    return invoke(Call(STREAM, STREAM.parse(values)), context or Context())
 
 
 def consumer_of(cluster, **settings):

@@ -7,7 +7,8 @@ import pytest
 from msgspec.structs import replace
 
 from stoker.advisor.capabilities.base import Context
-from stoker.advisor.capabilities.catalog.storage import SIZE
+from stoker.advisor.capabilities.catalog.data import SIZE
+from stoker.advisor.capabilities.invoke import Call, invoke
 from stoker.advisor.report import saved, schema
 from stoker.advisor.storage.sizing import lru_hit_share
 from stoker.advisor.units import parse_bytes
@@ -18,7 +19,7 @@ RESNET = {"sample_bytes": 114_660, "batch": 400, "step_ms": 224}
 
 
 def size(**values):
-    return SIZE.call(SIZE.parse(values), Context())
+    return invoke(Call(SIZE, SIZE.parse(values)), Context())
 
 
 def fits(report):

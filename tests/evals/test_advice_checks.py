@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from stoker.advisor.agent.answers import MAX_WORDS
+from stoker.advisor.agent.builtin.answers import MAX_WORDS
 from stoker.evals.case_files import read_lines
 from stoker.evals.suites.advice import BUNDLED
 from stoker.evals.suites.advice_cases import Question

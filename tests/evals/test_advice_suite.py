@@ -10,6 +10,7 @@ import pytest
 from stoker.advisor.agent.conversation import Conversation
 from stoker.advisor.agent.transcript import Transcript
 from stoker.advisor.capabilities.base import Context
+from stoker.advisor.capabilities.invoke import Call, invoke
 from stoker.advisor.folders import state_folder
 from stoker.evals.capability import EVAL
 from stoker.evals.case_files import MAX_CASES, MAX_FILE_BYTES, read_lines
@@ -44,7 +45,7 @@ def evaluate(*lines, context=None, **options):
     if lines:
         write(*lines)
     arguments = EVAL.parse({"suite": "advice", "cases": "cases.jsonl", **options})
-    return EVAL.call(arguments, context or Context())
+    return invoke(Call(EVAL, arguments), context or Context())
 
 
 def passes(report):

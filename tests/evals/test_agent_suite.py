@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from stoker.advisor.capabilities.base import Context
+from stoker.advisor.capabilities.invoke import Call, invoke
 from stoker.evals.capability import EVAL
 from stoker.evals.suites.agent_cases import Dialogue, Exchange
 from stoker.evals.suites.agent_checks import grade
@@ -25,7 +26,7 @@ def working_folder(tmp_path, monkeypatch):
 
 
 def evaluate(**options):
-    return EVAL.call(EVAL.parse({"suite": "agent", **options}), Context())
+    return invoke(Call(EVAL, EVAL.parse({"suite": "agent", **options})), Context())
 
 
 def write(turn, **fields):

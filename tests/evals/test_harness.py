@@ -13,7 +13,8 @@ from rich.console import Console
 from stoker.advisor.agent.slash import parse_slash_command
 from stoker.advisor.capabilities.base import Context, Progress
 from stoker.advisor.capabilities.catalog.tuning import COMPARE
-from stoker.advisor.capabilities.comparing_scores import sign_test
+from stoker.advisor.capabilities.handlers.saved_runs import sign_test
+from stoker.advisor.capabilities.invoke import Call, invoke
 from stoker.advisor.config import team_guides_folder
 from stoker.advisor.folders import data_folder, state_folder
 from stoker.advisor.report import saved
@@ -308,7 +309,9 @@ def test_two_runs_are_paired_by_case_and_fingerprint():
     assert (overall.paired, len(overall.better), overall.worse) == (11, 9, ["c10"])
     assert "better, by more than chance (p = 0.021)" in after.summary
     assert "Not compared: 1 case" in after.gaps[0]
-    compared = COMPARE.call(COMPARE.parse({"before": before.id, "after": after.id}), Context())
+    compared = invoke(
+        Call(COMPARE, COMPARE.parse({"before": before.id, "after": after.id})), Context()
+    )
     assert compared.comparison.scores == after.comparison.scores
     assert Change(field="figures.gain", before=6, after=6) in compared.comparison.changes
     assert "Worse: c10" in on_screen(compared)
@@ -345,7 +348,7 @@ def test_only_a_run_of_the_same_suite_can_be_compared_and_that_is_known_first():
         with pytest.raises(UsageError, match=message):
             score(player, against=name)
     with pytest.raises(UsageError, match="holds no scores"):
-        COMPARE.call(COMPARE.parse({"before": other.id, "after": job.id}), Context())
+        invoke(Call(COMPARE, COMPARE.parse({"before": other.id, "after": job.id})), Context())
     assert not player.asked
 
 
@@ -365,4 +368,4 @@ def test_misuse_is_known_before_anything_is_approved_or_run(options, message):
     with pytest.raises(UsageError, match=message):
         EVAL.approval(EVAL.parse(options))
     with pytest.raises(UsageError, match=message):
-        EVAL.call(EVAL.parse(options), Context())
+        invoke(Call(EVAL, EVAL.parse(options)), Context())

@@ -1,7 +1,8 @@
 import pytest
 
 from stoker.advisor.capabilities.base import Context
-from stoker.advisor.capabilities.catalog.streams import STREAM
+from stoker.advisor.capabilities.catalog.data import STREAM
+from stoker.advisor.capabilities.invoke import Call, invoke
 from stoker.evals.cases import FOLDER
 from stoker.evals.kafka_cases import CASES, GROUP, TOPIC
 from support import jobs
@@ -15,7 +16,7 @@ def test_the_limit_the_cause_and_the_line(case, tmp_path):
         env = {"KAFKA_SERVERS": servers}
         result = jobs.run(tmp_path, *case.job.command, options=["--full"], cwd=FOLDER, env=env)
         values = {"url": f"kafka://{servers}/{TOPIC}", "group": GROUP, "seconds": 1.5}
-        report = STREAM.call(STREAM.parse(values | {"job": "last"}), Context())
+        report = invoke(Call(STREAM, STREAM.parse(values | {"job": "last"})), Context())
     run = result.report
 
     assert run.verdict == case.job.verdict, result.stderr

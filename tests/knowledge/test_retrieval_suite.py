@@ -3,6 +3,7 @@
 import pytest
 
 from stoker.advisor.capabilities.base import Context
+from stoker.advisor.capabilities.invoke import Call, invoke
 from stoker.advisor.folders import cache_folder
 from stoker.evals.capability import EVAL
 from stoker.evals.suites.retrieval import BUNDLED, Query, grade, read_queries
@@ -24,7 +25,7 @@ def evaluate(tmp_path):
     def run(text, name="cases.jsonl"):
         (tmp_path / name).write_text(text)
         arguments = EVAL.parse({"suite": "retrieval", "cases": str(tmp_path / name)})
-        return EVAL.call(arguments, Context()).scores
+        return invoke(Call(EVAL, arguments), Context()).scores
 
     return run
 
@@ -38,7 +39,7 @@ def test_the_three_methods_are_really_three(evaluate, model_folder):
 
 
 def test_without_the_model_only_lexical_is_scored_and_named_so(offline):
-    scores = EVAL.call(EVAL.parse({"suite": "retrieval", "quick": True}), Context()).scores
+    scores = invoke(Call(EVAL, EVAL.parse({"suite": "retrieval", "quick": True})), Context()).scores
     assert (scores.contender, scores.baselines) == ("lexical", {})
     assert "HF_HUB_OFFLINE is set" in scores.absent["dense"]
     assert {case.split for case in scores.cases} == {"tuning", "held_out"}

@@ -9,7 +9,8 @@ import tomllib
 import pytest
 
 from stoker.advisor.capabilities.base import Context
-from stoker.advisor.capabilities.catalog.library import GUIDES, GuidesArguments
+from stoker.advisor.capabilities.catalog.files import GUIDES, GuidesArguments
+from stoker.advisor.capabilities.invoke import Call, invoke
 from stoker.evals.case_files import DATA
 from stoker.knowledge.library import load_guides, parse_guide
 from stoker.knowledge.search import search, search_each
@@ -95,7 +96,7 @@ def test_meaning_finds_what_words_cannot(indexed_cache, tmp_path, offline):
 
 
 def test_importing_search_loads_no_large_library():
-    code = "import sys, stoker.advisor.capabilities.guides; print(*sys.modules)"
+    code = "import sys, stoker.advisor.capabilities.handlers.guides; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"bm25s", "chromadb", "huggingface_hub", "numpy", "onnxruntime"} & set(loaded)
 
@@ -108,7 +109,7 @@ def test_jobs_inherit_no_switch(new_cache, monkeypatch):
 
 
 def test_the_report_holds_whole_guides_and_the_notice(offline):
-    report = GUIDES.call(GuidesArguments("pause between epochs"), Context())
+    report = invoke(Call(GUIDES, GuidesArguments("pause between epochs")), Context())
     guide = next(guide for guide in load_guides() if guide.id == "persistent-workers")
     hit = report.hits[0]
     assert (hit.guide, hit.title, hit.text) == (guide.id, guide.title, guide.text)
@@ -117,20 +118,20 @@ def test_the_report_holds_whole_guides_and_the_notice(offline):
 
 
 def test_the_report_says_when_nothing_matches(offline):
-    report = GUIDES.call(GuidesArguments("recipe for lasagna"), Context())
+    report = invoke(Call(GUIDES, GuidesArguments("recipe for lasagna")), Context())
     assert report.hits == []
     assert "No guide matches" in report.summary
 
 
 def test_an_empty_query_is_misuse():
     with pytest.raises(UsageError, match="what to look for"):
-        GUIDES.call(GuidesArguments(" "), Context())
+        invoke(Call(GUIDES, GuidesArguments(" ")), Context())
 
 
 def test_a_search_can_be_cancelled():
     cancelled = threading.Event()
     cancelled.set()
-    report = GUIDES.call(GuidesArguments("gpu idle"), Context(cancelled=cancelled))
+    report = invoke(Call(GUIDES, GuidesArguments("gpu idle")), Context(cancelled=cancelled))
     assert (report.hits, report.summary) == ([], "The search was cancelled.")
 
 

@@ -5,7 +5,8 @@ import os
 import pytest
 
 from stoker.advisor.capabilities.base import Context
-from stoker.advisor.capabilities.catalog.library import GUIDES, GuidesArguments
+from stoker.advisor.capabilities.catalog.files import GUIDES, GuidesArguments
+from stoker.advisor.capabilities.invoke import Call, invoke
 from stoker.knowledge.library import load_guides
 from stoker.knowledge.search import search
 from stoker.knowledge.team import MAX_GUIDES, load_library
@@ -48,7 +49,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def ask(query):
-    report = GUIDES.call(GuidesArguments(query), Context())
+    report = invoke(Call(GUIDES, GuidesArguments(query)), Context())
     return report.hits[0], [gap for gap in report.gaps if "lexically" not in gap]
 
 

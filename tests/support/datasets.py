@@ -7,7 +7,8 @@ import numpy as np
 from PIL import Image
 
 from stoker.advisor.capabilities.base import Context
-from stoker.advisor.capabilities.catalog.datasets import DATASET
+from stoker.advisor.capabilities.catalog.data import DATASET
+from stoker.advisor.capabilities.invoke import Call, invoke
 from stoker.advisor.datasets.file_rules import Training
 from stoker.advisor.datasets.judge import judge
 from stoker.tools.datasets.child import gather
@@ -152,4 +153,4 @@ def contenders_of(report):
 
 def called(path, context=None, **values):
     """The report, made as the command makes it."""
-    return DATASET.call(DATASET.parse({"path": str(path), **values}), context or Context())
+    return invoke(Call(DATASET, DATASET.parse({"path": str(path), **values})), context or Context())

@@ -7,6 +7,7 @@ import msgspec
 
 from stoker.advisor.capabilities.base import Context
 from stoker.advisor.capabilities.catalog.files import ANALYZE
+from stoker.advisor.capabilities.invoke import Call, invoke
 
 SAMPLES = Path(__file__).parents[1] / "tools" / "readers" / "samples"
 # Each is named after its kind.
@@ -25,7 +26,9 @@ def sample(name):
 
 
 def analyze(*paths, context=None):
-    return ANALYZE.call(ANALYZE.parse({"paths": list(map(str, paths))}), context or Context())
+    return invoke(
+        Call(ANALYZE, ANALYZE.parse({"paths": list(map(str, paths))})), context or Context()
+    )
 
 
 def analyze_texts(folder, *texts):

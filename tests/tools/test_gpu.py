@@ -22,6 +22,7 @@ from support.nvml import GIB, MIG_UUIDS, UUIDS, cuda_process_environment, stand_
 
 HANDLER = """
 from stoker.advisor.capabilities.base import Context
+from stoker.advisor.capabilities.invoke import Call, invoke
 from stoker.advisor.capabilities.catalog.jobs import GPU
 
 def progress(update):
@@ -29,7 +30,7 @@ def progress(update):
         context.cancelled.set()
 
 context = Context(progress=progress)
-result = GPU.call(GPU.parse(dict(seconds={seconds})), context)
+result = invoke(Call(GPU, GPU.parse(dict(seconds={seconds}))), context)
 """
 SAMPLER = """
 import time

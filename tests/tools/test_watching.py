@@ -28,6 +28,7 @@ from support import jobs
 KILLED_STOKER = """
 import os
 from stoker.advisor.capabilities.base import Context
+from stoker.advisor.capabilities.invoke import Call, invoke
 from stoker.advisor.capabilities.catalog.jobs import RUN
 
 def die_once_the_job_runs(_):
@@ -36,7 +37,7 @@ def die_once_the_job_runs(_):
 
 command = "sh -c 'echo $$ > new; mv new pid; {work} exec env -i sleep 100'"
 context = Context(die_once_the_job_runs, shares_terminal={wraps})
-RUN.call(RUN.parse(dict(command=command, seconds={seconds})), context)
+invoke(Call(RUN, RUN.parse(dict(command=command, seconds={seconds}))), context)
 """
 
 

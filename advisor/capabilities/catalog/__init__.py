@@ -4,26 +4,14 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from stoker.advisor.capabilities.base import Capability
-from stoker.advisor.capabilities.catalog import (
-    datasets,
-    files,
-    jobs,
-    library,
-    storage,
-    streams,
-    traces,
-    tuning,
-)
+from stoker.advisor.capabilities.catalog import data, files, jobs, tuning
 
 CAPABILITIES: tuple[Capability[Any], ...] = (
     *jobs.CAPABILITIES,
     *tuning.CAPABILITIES,
     *files.CAPABILITIES,
-    *traces.CAPABILITIES,
-    *storage.CAPABILITIES,
-    *datasets.CAPABILITIES,
-    *streams.CAPABILITIES,
-    *library.CAPABILITIES,
+    *data.CAPABILITIES,
+    *files.LOOK_UPS,
     # `eval` joins here, since the advisor cannot import the package that scores it.
     *(point.load() for point in entry_points(group="stoker.capabilities")),
 )

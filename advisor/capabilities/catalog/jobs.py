@@ -82,6 +82,7 @@ RUN = Capability(
     tool="profile_job",
     chat_defaults={"seconds": 60},
     approval=_describe_run,
+    wraps_job=True,
 )
 ATTACH = Capability(
     name="attach",
@@ -105,14 +106,15 @@ GPU = Capability(
     name="gpu",
     summary="Sample this machine's GPUs: utilization, memory, power, clocks and processes.",
     arguments=GpuArguments,
-    handler=f"{HANDLERS}.gpu:sample",
+    handler=f"{HANDLERS}.jobs:sample_gpus",
     tool="sample_gpus",
 )
 PROBE_EXPORT = Capability(
     name="probe export",
     summary="Write the probe to a folder, for a job that Stoker cannot launch.",
     arguments=ExportArguments,
-    handler=f"{HANDLERS}.recordings:export",
+    handler=f"{HANDLERS}.jobs:export",
+    is_measurement=False,
     approval=lambda arguments: f"Write the probe's files to {full_path(arguments.folder)}.",
 )
 

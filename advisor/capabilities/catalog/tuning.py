@@ -107,7 +107,7 @@ COMPARE = Capability(
     name="compare",
     summary="Show what changed between two reports.",
     arguments=CompareArguments,
-    handler=f"{HANDLERS}.comparing:compare",
+    handler=f"{HANDLERS}.saved_runs:compare",
     tool="compare_runs",
 )
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from stoker.advisor.agent import phrases
-from stoker.advisor.agent.answers import MAX_WORDS, Reader, what_to_do
-from stoker.advisor.agent.causes import from_guides
+from stoker.advisor.agent.builtin.answers import MAX_WORDS, ReplyOptions, what_to_do
+from stoker.advisor.agent.builtin.guide_answers import from_guides
 from stoker.advisor.agent.constraints import constraints_of, ruling_out
 from stoker.advisor.agent.events import Notice, TurnFailed, UserSaid
 from stoker.advisor.judging.fixes import within
@@ -28,7 +28,9 @@ def test_each_of_three_causes_has_a_check_and_a_fix_within_the_limit(language):
     guides = load_guides()
     for start in range(0, len(guides), 3):
         three = (guides * 2)[start : start + 3]
-        answer = from_guides(" ".join(guide.only_for for guide in three), three, Reader(language))
+        answer = from_guides(
+            " ".join(guide.only_for for guide in three), three, ReplyOptions(language)
+        )
         assert len(answer.split()) <= MAX_WORDS
         for label in (phrases.CHECK, phrases.FIX):
             assert answer.count(f"**{label(language)}**") == 3
@@ -42,10 +44,10 @@ def test_each_of_three_causes_has_a_check_and_a_fix_within_the_limit(language):
 )
 def test_a_guide_without_a_companion_is_quoted_as_it_is(fix, in_english):
     ours = parse_guide("lmdb", f"# Ours\n## Symptoms\nSlow.\n## Fix\n{fix}")
-    answer = from_guides("scratch lento", [ours, load_guides()[0]], Reader("pt"))
+    answer = from_guides("scratch lento", [ours, load_guides()[0]], ReplyOptions("pt"))
     assert fix in answer
     assert answer.count("em inglês") == in_english
-    assert "em inglês" not in from_guides("slow scratch", [ours], Reader("en"))
+    assert "em inglês" not in from_guides("slow scratch", [ours], ReplyOptions("en"))
 
 
 async def test_the_reply_keeps_to_the_language_last_used(user):
@@ -124,7 +126,7 @@ def test_a_plan_keeps_to_constraints_and_quotes_a_teams_guide(monkeypatch):
     Path("scratch.md").write_text("# Scratch\n## Symptoms\nSlow.\n## Fix\nRead from /mirror.")
     monkeypatch.setenv("STOKER_GUIDES", ".")
     plan = [PlanItem(action="Pack", needs=["format"]), PlanItem(action="Wait", guides=["scratch"])]
-    reader = Reader(constraints=said("the format is fixed"))
+    reader = ReplyOptions(constraints=said("the format is fixed"))
     answer = what_to_do(within(Report(command="dataset", plan=plan), {"format"}), reader)
     assert "1. Wait" in answer
     assert "Read from /mirror." in answer
@@ -133,7 +135,7 @@ def test_a_plan_keeps_to_constraints_and_quotes_a_teams_guide(monkeypatch):
 
 def test_a_plans_guide_is_quoted_in_portuguese():
     report = Report(command="dataset", plan=[PlanItem(action="Wait", guides=["small-files"])])
-    answer = what_to_do(report, Reader("pt", said("não podemos mudar o formato")))
+    answer = what_to_do(report, ReplyOptions("pt", said("não podemos mudar o formato")))
     assert "**Milhões de arquivos pequenos**" in answer
     assert "salve a lista de arquivos" in answer
     assert "mpacot" not in answer

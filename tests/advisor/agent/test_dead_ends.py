@@ -2,9 +2,10 @@
 
 import pytest
 
-from stoker.advisor.agent import dead_ends, phrases
-from stoker.advisor.agent.answers import Reader, guides_by_id, what_to_do
-from stoker.advisor.agent.causes import from_guides
+from stoker.advisor.agent import phrases
+from stoker.advisor.agent.builtin import ruled_out_advice
+from stoker.advisor.agent.builtin.answers import ReplyOptions, guides_by_id, what_to_do
+from stoker.advisor.agent.builtin.guide_answers import from_guides
 from stoker.advisor.agent.constraints import constraints_of
 from stoker.advisor.agent.events import UserSaid
 from stoker.advisor.report.schema import PlanItem, Report
@@ -12,7 +13,9 @@ from stoker.advisor.report.schema import PlanItem, Report
 
 def answer(question, *guide_ids):
     language = phrases.language_of([question])
-    reader = Reader(language, constraints_of([UserSaid(question)]), dead_ends.attempts(question))
+    reader = ReplyOptions(
+        language, constraints_of([UserSaid(question)]), ruled_out_advice.attempts(question)
+    )
     return from_guides(question, [guides_by_id()[name] for name in guide_ids], reader)
 
 
@@ -96,12 +99,14 @@ def test_a_guide_that_the_message_contradicts_is_not_offered(question, guide):
     ],
 )
 def test_nothing_is_ruled_out_by(message):
-    assert dead_ends.attempts(message) + dead_ends.hazards(message) == []
+    assert ruled_out_advice.attempts(message) + ruled_out_advice.hazards(message) == []
 
 
 def test_search_ignores_a_remedy_unless_it_backfired():
-    assert "pin_memory" not in dead_ends.symptoms_of("Epochs pause. pin_memory=True didn't help")
-    assert "pin_memory" in dead_ends.symptoms_of("I tried pin_memory=True and it crashes")
+    assert "pin_memory" not in ruled_out_advice.symptoms_of(
+        "Epochs pause. pin_memory=True didn't help"
+    )
+    assert "pin_memory" in ruled_out_advice.symptoms_of("I tried pin_memory=True and it crashes")
 
 
 @pytest.mark.parametrize("question", ["my gpu is slow", "pin_memory didn't help"])
@@ -171,7 +176,7 @@ def test_a_distant_guide_is_offered_with_doubt(question, guide, doubted):
 
 def test_an_attempt_does_not_overrule_a_measurement():
     report = Report(command="run", plan=[PlanItem(action="Set num_workers=16", basis="measured")])
-    reader = Reader(attempts=dead_ends.attempts("I tried more workers"))
+    reader = ReplyOptions(attempts=ruled_out_advice.attempts("I tried more workers"))
     assert "num_workers=16" in what_to_do(report, reader)
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from stoker.advisor.agent.figures import unsupported_figures
+from stoker.advisor.agent.model.reply_checks import unsupported_figures
 
 EVIDENCE = [
     '{"count": 45, "mean_ms": 118.4, "input_wait_share": 0.724, "speedup": 2.46, '

@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from stoker.advisor.agent import follow_ups
-from stoker.advisor.agent.attachments import read_attachment
+from stoker.advisor.agent.builtin import intent
 from stoker.advisor.agent.conversation import Conversation
 from stoker.advisor.agent.events import ToolFailed, ToolFinished, ToolStarted
+from stoker.advisor.agent.messages import read_attachment
 from stoker.advisor.agent.transcript import Transcript
 from stoker.advisor.capabilities.catalog.tuning import TUNE
 from stoker.advisor.report.schema import Job, Report, Steps
@@ -110,14 +110,14 @@ async def test_tuning_is_offered_after_a_run(user, text):
     assert "need its command" in await user.say(text)
     user.conversation.transcript.add(ToolFinished(run("1"), True, True))
     await user.say(text)
-    assert user.asked == [follow_ups.again([run("1")], TUNE).approval]
+    assert user.asked == [intent.again([run("1")], TUNE).approval]
     assert "'a b.py'" in user.asked[0]
 
 
 async def test_measure_again_means_the_latest_job_and_not_an_older_refusal(user):
     await user.say("python declined.py is slow")
     user.conversation.transcript.add(ToolFinished(run("1"), True, True))
-    latest = [follow_ups.again([run("1")]).approval]
+    latest = [intent.again([run("1")]).approval]
     await user.say("measure again")
     assert user.asked == latest
 
@@ -136,9 +136,9 @@ def test_both_ends_of_a_long_file_are_read(encoding):
 
 def test_runs_are_compared_and_sized():
     runs = [run("1"), Report(command="gpu"), run("2")]
-    assert follow_ups.asks_to_compare("did it help?")
-    assert follow_ups.comparison(runs).title == "compare 1 2"
-    sized = follow_ups.sizing("what would 64 GPUs need?", runs).arguments
+    assert intent.asks_to_compare("did it help?")
+    assert intent.comparison(runs).title == "compare 1 2"
+    sized = intent.sizing("what would 64 GPUs need?", runs).arguments
     assert (sized.gpus, sized.job) == (64, "2")
-    assert follow_ups.applying(runs) is None
-    assert follow_ups.sizing("my 8 GPUs are idle", runs) is None
+    assert intent.applying(runs) is None
+    assert intent.sizing("my 8 GPUs are idle", runs) is None

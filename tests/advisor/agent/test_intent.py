@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from stoker.advisor.agent.attachments import Message, mentioned_paths, read_attachments
-from stoker.advisor.agent.intent import measurement_for, named_files
+from stoker.advisor.agent.builtin.intent import measurement_for, named_files
+from stoker.advisor.agent.messages import Message, mentioned_paths, read_attachments
 
 TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 3\nOSError: run python fix.py'
 

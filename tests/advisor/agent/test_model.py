@@ -11,7 +11,7 @@ from stoker.advisor.agent.events import (
     TurnFailed,
     UnsupportedFigures,
 )
-from stoker.advisor.agent.guardrails import MAX_HISTORY_CHARS, MAX_TOOL_ROUNDS
+from stoker.advisor.agent.model.guardrails import MAX_HISTORY_CHARS, MAX_TOOL_ROUNDS
 from stoker.advisor.capabilities.catalog import CAPABILITIES
 from support.endpoint import Endpoint, Reply, call
 

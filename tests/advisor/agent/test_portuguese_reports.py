@@ -5,8 +5,8 @@ from typing import get_args
 
 import pytest
 
-from stoker.advisor.agent import report_in_portuguese
-from stoker.advisor.agent.answers import Reader, after_measurement, what_to_do
+from stoker.advisor.agent.builtin import answers
+from stoker.advisor.agent.builtin.answers import ReplyOptions, after_measurement, what_to_do
 from stoker.advisor.report.schema import Finding, Location, PlanItem, Report, Steps, Verdict
 from stoker.advisor.report.tuning import Result
 
@@ -39,7 +39,7 @@ REPORT = Report(
 
 @pytest.mark.parametrize("reply", [after_measurement, what_to_do])
 def test_the_answer_is_built_from_typed_fields(reply):
-    answer = reply(REPORT, Reader("pt"))
+    answer = reply(REPORT, ReplyOptions("pt"))
     assert "ENGLISH" not in answer
     for part in ("62%", "Poucos workers", "linha 15 de `train.py`", "`from_the_future` no rank 0"):
         assert part in answer
@@ -51,18 +51,18 @@ def test_the_answer_is_built_from_typed_fields(reply):
 def test_what_was_not_measured_has_no_figure():
     steps = Steps(count=None, mean_ms=None, input_wait_share=None)
     report = Report(command="analyze", verdict="unknown", steps=steps, gaps=["ENGLISH"])
-    assert not re.search(r"\d|ENGLISH", after_measurement(report, Reader("pt")))
+    assert not re.search(r"\d|ENGLISH", after_measurement(report, ReplyOptions("pt")))
 
 
 def test_every_verdict_and_tuning_result_has_a_wording():
-    assert set(report_in_portuguese.VERDICTS) == set(get_args(Verdict))
-    assert set(report_in_portuguese.TUNING_RESULTS) == set(get_args(Result))
+    assert set(answers.VERDICTS) == set(get_args(Verdict))
+    assert set(answers.TUNING_RESULTS) == set(get_args(Result))
 
 
 @pytest.mark.parametrize("suspected", [True, False])
 def test_what_was_only_read_from_a_script_is_called_a_suspicion(suspected):
     finding = Finding(cause="sync_point", summary="ENGLISH", suspected=suspected)
 
-    paragraphs = report_in_portuguese.overview(Report(command="analyze", findings=[finding]))
+    paragraphs = answers.overview_pt(Report(command="analyze", findings=[finding]))
 
     assert ("É uma suspeita" in paragraphs[0]) == suspected

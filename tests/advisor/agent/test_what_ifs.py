@@ -2,8 +2,8 @@
 
 import pytest
 
-from stoker.advisor.agent import follow_ups, what_ifs
-from stoker.advisor.agent.answers import Reader, after_measurement
+from stoker.advisor.agent.builtin import intent
+from stoker.advisor.agent.builtin.answers import ReplyOptions, after_measurement
 from stoker.advisor.report.schema import NotAdvised, Part, PlanItem, Report, Steps
 
 
@@ -32,14 +32,16 @@ def measured(verdict, wait, not_advised=()):
     ],
 )
 def test_only_a_change_that_cannot_gain_much_is_turned_down(question, verdict, wait, start):
-    opening = what_ifs.opening(question, measured(verdict, wait), "en")
+    opening = intent.what_if_answer(question, measured(verdict, wait), "en")
 
     assert opening.startswith(start) if start else opening is None
 
 
 def test_a_question_about_dali_is_answered_from_the_report():
     def answer(*reasons):
-        return after_measurement(measured("input", 0.5, reasons), Reader(), "would DALI help?")
+        return after_measurement(
+            measured("input", 0.5, reasons), ReplyOptions(), "would DALI help?"
+        )
 
     assert "DALI will not help: storage" in answer("DALI will not help: storage.")
     assert "DALI would not help" in answer()
@@ -53,10 +55,10 @@ def test_a_question_about_dali_is_answered_from_the_report():
     ],
 )
 def test_a_cluster_is_sized_from_the_figures_in_a_message(text):
-    given = follow_ups.sizing(text, []).arguments
+    given = intent.sizing(text, []).arguments
 
     assert (given.gpus, given.sample_bytes, given.batch, given.step_ms) == (64, "150 KB", 256, 200)
-    assert follow_ups.sizing(text.replace("200 ms", "a while"), []) is None
+    assert intent.sizing(text.replace("200 ms", "a while"), []) is None
 
 
 async def test_consent_can_come_turns_after_a_refusal_but_a_bare_yes_cannot(user):

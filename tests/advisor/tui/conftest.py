@@ -10,8 +10,8 @@ from stoker.advisor.agent.conversation import Conversation
 from stoker.advisor.agent.transcript import Transcript
 from stoker.advisor.config import load_model_settings
 from stoker.advisor.tui.app import ChatApp
-from stoker.advisor.tui.approval import Approval
 from stoker.advisor.tui.prompt import Prompt
+from stoker.advisor.tui.turns import Approval
 from support.endpoint import Endpoint
 
 SLOW_JOB = """

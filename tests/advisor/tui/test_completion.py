@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from stoker.advisor.agent.attachments import mentioned_paths
+from stoker.advisor.agent.messages import mentioned_paths
 from stoker.advisor.tui.completion import MAX_CHOICES, path_completions
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from stoker.advisor.agent.events import ApprovalAnswered
-from stoker.advisor.tui.help import COMMANDS
+from stoker.advisor.tui.completion import COMMANDS
 from support.endpoint import Reply, call
 
 

@@ -11,8 +11,7 @@ from stoker.advisor.agent.events import ReplyText, ToolFinished, ToolStarted, Us
 from stoker.advisor.report import saved, schema
 from stoker.advisor.report.gpu import Gpu
 from stoker.advisor.report.tuning import Tuning
-from stoker.advisor.tui.charts import history_views
-from stoker.advisor.tui.digest import digest_view
+from stoker.advisor.tui.tool_card import digest_view, history_views
 
 SNAPSHOTS = Path(__file__).with_name("snapshots")
 DIFF = """--- a/job.py

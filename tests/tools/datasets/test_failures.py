@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from stoker.advisor.capabilities.base import Context
-from stoker.advisor.capabilities.catalog.datasets import DATASET
+from stoker.advisor.capabilities.catalog.data import DATASET
 from stoker.tools.datasets import store, supervision
 from stoker.tools.errors import StokerError, UsageError
 from support.buckets import bucket, s3_bucket  # noqa: F401

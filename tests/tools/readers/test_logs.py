@@ -8,6 +8,7 @@ import pytest
 
 from stoker.advisor.capabilities.base import Context
 from stoker.advisor.capabilities.catalog.files import ANALYZE
+from stoker.advisor.capabilities.invoke import Call, invoke
 from stoker.tools.errors import StokerError
 from stoker.tools.evidence.readings import Readings
 from support.files import SAMPLE_FILES, analyze, analyze_texts, sample
@@ -30,7 +31,9 @@ def pace(report):
 
 def analyze_naming(folder, text, **columns):
     (folder / "log").write_text(text)
-    return ANALYZE.call(ANALYZE.parse({"paths": [str(folder / "log")], **columns}), Context())
+    return invoke(
+        Call(ANALYZE, ANALYZE.parse({"paths": [str(folder / "log")], **columns})), Context()
+    )
 
 
 @pytest.mark.parametrize(

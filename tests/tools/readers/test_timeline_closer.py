@@ -2,9 +2,10 @@
 
 import pytest
 
-from stoker.advisor.agent.briefing import MAX_REPORT_CHARS, brief_report
+from stoker.advisor.agent.model.briefing import MAX_REPORT_CHARS, brief_report
 from stoker.advisor.capabilities.base import Context
-from stoker.advisor.capabilities.catalog.traces import TRACE
+from stoker.advisor.capabilities.catalog.files import TRACE
+from stoker.advisor.capabilities.invoke import Call, invoke
 from stoker.tools.errors import StokerError
 from support.jobs import stoker
 from support.traces import NO_WORKERS, kernel, training, write_trace
@@ -16,7 +17,7 @@ def path(tmp_path):
 
 
 def look(path, context=None, **values):
-    return TRACE.call(TRACE.parse({"path": str(path), **values}), context or Context())
+    return invoke(Call(TRACE, TRACE.parse({"path": str(path), **values})), context or Context())
 
 
 def test_one_step(path):

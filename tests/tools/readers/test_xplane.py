@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stoker.advisor.capabilities.base import Context
-from stoker.advisor.capabilities.catalog.traces import TRACE
+from stoker.advisor.capabilities.catalog.files import TRACE
+from stoker.advisor.capabilities.invoke import Call, invoke
 from stoker.tools.errors import StokerError
 from stoker.tools.readers.one_file import kind_of_file
 from stoker.tools.readers.timelines import TENSORFLOW, read_timeline, xspace
@@ -45,7 +46,7 @@ def test_a_recorded_profile_names_its_serial_map():
 
 
 def test_one_step_can_be_looked_at():
-    report = TRACE.call(TRACE.parse({"path": str(RECORDED), "step": 7}), Context())
+    report = invoke(Call(TRACE, TRACE.parse({"path": str(RECORDED), "step": 7})), Context())
 
     assert [step.number for step in report.trace.steps] == [7]
     assert report.trace.stages[0].share > 0.7

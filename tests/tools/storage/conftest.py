@@ -4,7 +4,8 @@ import resource
 import pytest
 
 from stoker.advisor.capabilities.base import Context
-from stoker.advisor.capabilities.catalog.storage import STORAGE
+from stoker.advisor.capabilities.catalog.data import STORAGE
+from stoker.advisor.capabilities.invoke import Call, invoke
 from support.buckets import bucket, gcs_bucket, s3_bucket  # noqa: F401
 
 
@@ -44,6 +45,6 @@ def on_disk(data):
 def measure():
     def call(path, context=None, **values):
         values = {"path": str(path), "seconds": 0.05, "concurrency": 1, **values}
-        return STORAGE.call(STORAGE.parse(values), context or Context())
+        return invoke(Call(STORAGE, STORAGE.parse(values)), context or Context())
 
     return call

@@ -10,7 +10,8 @@ import grpc
 import pytest
 
 from stoker.advisor.capabilities.base import Context
-from stoker.advisor.capabilities.catalog.streams import STREAM
+from stoker.advisor.capabilities.catalog.data import STREAM
+from stoker.advisor.capabilities.invoke import Call, invoke
 from stoker.advisor.report.schema import Report, Steps
 from stoker.advisor.storage.measured import measured_job
 from stoker.advisor.streams.service import judge_service, with_demand
@@ -22,7 +23,7 @@ from support.jobs import causes
 
 
 def stream(url, **options):
-    return STREAM.call(STREAM.parse({"url": url, **options}), Context())
+    return invoke(Call(STREAM, STREAM.parse({"url": url, **options})), Context())
 
 
 @contextmanager

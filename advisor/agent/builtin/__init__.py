@@ -1,0 +1,1 @@
+"""The advisor that needs no language model: patterns for a message, and guides for an answer."""

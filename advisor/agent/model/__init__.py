@@ -1,0 +1,1 @@
+"""The advisor that is a language model. Nothing else imports LangChain."""

@@ -1,0 +1,105 @@
+"""A capability's arguments for each front end: as words, as help, and as a JSON schema."""
+
+import argparse
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any, Literal, get_args, get_origin
+
+import msgspec
+from msgspec.structs import FieldInfo
+
+from stoker.advisor.capabilities.base import Capability, flag
+
+
+def add_arguments(parser: argparse.ArgumentParser, capability: Capability[Any]) -> None:
+    for field in msgspec.structs.fields(capability.arguments):
+        options: dict[str, Any] = {"help": description(field, field.default).replace("%", "%%")}
+        if field.default is False:
+            options["action"] = "store_true"
+        else:
+            options["metavar"] = _metavar(field)
+        if field.required:
+            parser.add_argument(field.name, nargs=_word_count(field), **options)
+        else:
+            parser.add_argument(flag(field.name), default=argparse.SUPPRESS, **options)
+
+
+def values_from(capability: Capability[Any], parsed: Mapping[str, Any]) -> dict[str, Any]:
+    """Picks the capability's own values out of what argparse found."""
+    values = {}
+    for field in msgspec.structs.fields(capability.arguments):
+        if field.name not in parsed:
+            continue
+        value = parsed[field.name]
+        if _extra(field, "words") == "command":
+            value = shlex.join(value[1:] if value[:1] == ["--"] else value)
+        elif _extra(field, "words") == "text":
+            value = " ".join(value)
+        elif isinstance(value, str) and float in _parts(field.type):
+            with suppress(ValueError):  # spellings such as .5, which JSON lacks
+                value = float(value)
+        values[field.name] = value
+    return values
+
+
+def parameters(capability: Capability[Any]) -> dict[str, Any]:
+    """A JSON schema without references or unions, which simple servers do not take."""
+    (schema,) = msgspec.json.schema_components([capability.arguments])[1].values()
+    properties = {}
+    for name, field in schema["properties"].items():
+        flat = {**field.pop("anyOf", [{}])[0], **field}
+        flat["default"] = capability.chat_defaults.get(name, flat.get("default"))
+        properties[name] = {
+            key: flat[key]
+            for key in ("type", "enum", "items", "description", "default")
+            if flat.get(key) is not None
+        }
+    return {"type": "object", "properties": properties, "required": schema.get("required", [])}
+
+
+def label(field: FieldInfo) -> str:
+    """As help lists it: PID, --steps N or --apply."""
+    if field.required:
+        return _metavar(field)
+    return flag(field.name) + ("" if field.default is False else f" {_metavar(field)}")
+
+
+def description(field: FieldInfo, default: object) -> str:
+    text = "".join(meta.description or "" for meta in _metas(field))
+    is_worth_saying = not (field.required or default is None or default is False)
+    return f"{text} (default: {default})" if is_worth_saying else text
+
+
+def _metavar(field: FieldInfo) -> str:
+    if declared := _extra(field, "metavar"):
+        return declared
+    for part in _parts(field.type):
+        if get_origin(part) is Literal:
+            return "|".join(get_args(part))
+        if part is int and not field.required:
+            return "N"
+    return field.name.rpartition("_")[2].upper()
+
+
+def _word_count(field: FieldInfo) -> str | None:
+    """A field that is one string may take several words: as a "command" or as "text"."""
+    words = _extra(field, "words")
+    if words == "command":
+        return argparse.REMAINDER
+    return "+" if words or list[str] in _parts(field.type) else None
+
+
+def _extra(field: FieldInfo, key: str) -> str | None:
+    return next((meta.extra[key] for meta in _metas(field) if key in (meta.extra or ())), None)
+
+
+def _metas(field: FieldInfo) -> list[Any]:
+    return [part for part in _parts(field.type) if isinstance(part, msgspec.Meta)]
+
+
+def _parts(annotation: object) -> Iterator[object]:
+    """The annotation, and all that is nested in it."""
+    yield annotation
+    for part in get_args(annotation):
+        yield from _parts(part)

@@ -1,0 +1,1 @@
+"""What each capability does. `invoke` imports a handler when it is first called."""

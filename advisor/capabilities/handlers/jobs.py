@@ -1,0 +1,168 @@
+"""`stoker run`, `attach`, `gpu` and `probe export`: measure a live job, or its GPUs."""
+
+import shlex
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from stoker.advisor.capabilities.base import Context, NewRun, Progress, full_path
+from stoker.advisor.capabilities.catalog.jobs import (
+    AttachArguments,
+    ExportArguments,
+    GpuArguments,
+    RunArguments,
+)
+from stoker.advisor.diagnosis import sections
+from stoker.advisor.diagnosis.judge import judge
+from stoker.advisor.diagnosis.rules import hang
+from stoker.advisor.folders import state_folder
+from stoker.advisor.report.gpu import Gpu, summarize_gpu
+from stoker.advisor.report.schema import Report
+from stoker.advisor.units import counted, duration
+from stoker.advisor.views.job import stack_lines
+from stoker.tools.evidence.job import JobEvidence, Silence
+from stoker.tools.gpu.sampler import GpuSampler
+from stoker.tools.job.attach import watch_from_outside
+from stoker.tools.job.command import Command
+from stoker.tools.job.export import export_probe
+from stoker.tools.job.recording import Pulse
+from stoker.tools.job.room import recording_folder
+from stoker.tools.job.watch import Limits, Observer, watch
+from stoker.tools.job.watchdog import job_watchdog
+
+# Without persistence mode, the driver takes seconds to wake each GPU.
+_DRIVER_TIMEOUT_S = 30.0
+_CANCEL_CHECK_S = 0.1
+_PROGRESS_EVERY_S = 1.0
+
+
+def run(arguments: RunArguments, context: Context) -> NewRun:
+    command = Command.parse(arguments.command, arguments.cwd)
+    patience_s = min(hang.DEFAULT_PATIENCE_S, (arguments.seconds or float("inf")) / 2)
+    limits = Limits(arguments.seconds, arguments.steps, arguments.hang_after or patience_s)
+    evidence = _watch(command, limits, context)
+    return NewRun(judge(evidence, "run", arguments.gpu_price), evidence)
+
+
+def attach(arguments: AttachArguments, context: Context) -> NewRun:
+    def on_time(elapsed_s: float) -> None:
+        context.say(f"Watching: {elapsed_s:.0f} of {arguments.seconds:g} s")
+
+    evidence = watch_from_outside(arguments.pid, arguments.seconds, on_time, context.cancelled)
+    return NewRun(judge(evidence, "attach"), evidence)
+
+
+def _watch(command: Command, limits: Limits, context: Context) -> JobEvidence:
+    def report_if_hung(silence: Silence) -> bool:
+        found = hang.explain(silence)
+        if found:
+            lines = [
+                f"The job seems to hang. {found.finding.summary}",
+                *(item.action for item in found.remedies),
+                *stack_lines(sections.stacks(silence), str(command.cwd)),
+            ]
+            context.say("\n".join(lines), alert=True)
+        return found is not None
+
+    def start_watchdog(pid: int) -> None:
+        if limits.may_end_job(context.shares_terminal):
+            stack.enter_context(job_watchdog(pid, folder, hang.is_saving))
+
+    @cache  # once for each file
+    def say_waiting(path: str) -> None:
+        context.say(f"Stopping once the job has written {path}", alert=True)
+
+    observer = Observer(
+        on_pulses=lambda elapsed_s, pulses: context.progress(_live(elapsed_s, pulses)),
+        report_if_hung=report_if_hung,
+        is_saving=hang.is_saving,
+        cancelled=context.cancelled,
+        on_start=start_watchdog,
+        on_waiting=say_waiting,
+    )
+    gaps: list[str] = []
+    # Under the home folder, which a cluster's nodes usually share.
+    with recording_folder(state_folder() / "recordings", gaps) as folder, ExitStack() as stack:
+        evidence = watch(command, limits, observer, folder, context.shares_terminal)
+    return replace(evidence, gaps=[*gaps, *evidence.gaps])
+
+
+def _live(elapsed_s: float, heartbeats: Sequence[Pulse]) -> Progress:
+    """Returns every rank's heartbeat, with a line about the rank that waits most."""
+    starved = max(heartbeats, key=lambda each: each.wait_share or 0, default=None)
+    state = "warming up" if starved else "waiting for the first batch"
+    if starved and starved.steps:
+        state = (
+            f"{counted(starved.steps, 'step')}, {duration(starved.seconds / starved.steps)} each"
+        )
+        if starved.wait_share is not None:
+            state += f", {starved.wait_share:.0%} waiting for data"
+    return Progress(f"{elapsed_s:.0f} s: {state}", heartbeats=tuple(heartbeats))
+
+
+def sample_gpus(arguments: GpuArguments, context: Context) -> Report:
+    context.say("Looking for GPUs")
+    with GpuSampler() as sampler:
+        _wait_for_driver(sampler, context)
+        began_s = time.monotonic()
+        if sampler.evidence().devices:
+            _wait_while_sampling(arguments.seconds, context)
+        sampled_s = time.monotonic() - began_s
+    evidence = sampler.evidence()
+    gpus = [summarize_gpu(record) for record in evidence.devices]
+    return Report(
+        command="gpu", summary=_gpu_summary(gpus, sampled_s), gpus=gpus, gaps=evidence.gaps
+    )
+
+
+def _wait_for_driver(sampler: GpuSampler, context: Context) -> None:
+    deadline_s = time.monotonic() + _DRIVER_TIMEOUT_S
+    while not sampler.wait_until_settled(_CANCEL_CHECK_S):
+        if context.cancelled.is_set() or time.monotonic() > deadline_s:
+            return
+
+
+def _wait_while_sampling(seconds: float, context: Context) -> None:
+    deadline_s = time.monotonic() + seconds
+    while (left_s := deadline_s - time.monotonic()) > 0:
+        context.say(f"Sampling GPUs: {seconds - left_s:.0f} of {seconds:g} s")
+        if context.cancelled.wait(min(left_s, _PROGRESS_EVERY_S)):
+            return
+
+
+def _gpu_summary(gpus: Sequence[Gpu], sampled_s: float) -> str:
+    if not gpus:
+        return "No GPU could be measured."
+    shares = {gpu.index: gpu.utilization_share for gpu in gpus if gpu.utilization_share is not None}
+    if not shares:
+        clauses = ["GPU utilization could not be measured"]
+    elif len(shares) == 1:
+        [(index, share)] = shares.items()
+        clauses = [f"GPU {index} was busy {share:.0%} of the time"]
+    else:
+        mean = sum(shares.values()) / len(shares)
+        clauses = [
+            f"{len(shares)} GPUs were busy {mean:.0%} of the time on average "
+            f"({min(shares.values()):.0%} to {max(shares.values()):.0%})"
+        ]
+    if throttled := sum(bool(gpu.throttle_shares) for gpu in gpus):
+        clauses.append(f"{throttled} {'GPU was' if throttled == 1 else 'GPUs were'} throttled")
+    return f"Over {sampled_s:.1f} s, {', and '.join(clauses)}."
+
+
+def export(arguments: ExportArguments, context: Context) -> Report:
+    folder = Path(full_path(arguments.folder))
+    variables = export_probe(folder)
+    lines = [
+        "Wrote the probe. Put its wrapper before the job's command:",
+        f"  {shlex.quote(str(folder / 'watch'))} python train.py",
+        "or set these for the job, keeping what PYTHONPATH already holds:",
+        *(f"  {name}={shlex.quote(value)}" for name, value in variables.items()),
+        "Then, during the job or after it:",
+        f"  stoker analyze {shlex.quote(str(folder / 'recordings'))}",
+    ]
+    return Report(command="probe export", summary="\n".join(lines))
