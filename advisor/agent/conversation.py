@@ -46,7 +46,7 @@ class Advisor(Protocol):
 
 
 class Conversation:
-    """Whatever goes wrong in a turn becomes an event, and the next turn works."""
+    """Takes the user's turns. Whatever goes wrong in one becomes an event, and the next works."""
 
     def __init__(
         self,
@@ -65,14 +65,14 @@ class Conversation:
     async def send(
         self, text: str, listener: Listener, cancelled: threading.Event, paths: Sequence[str] = ()
     ) -> Exception | None:
-        """Returns what made the turn fail, if anything did."""
+        """Answers a message, and returns what made the turn fail, if anything did."""
         turn = self.new_turn(listener, cancelled)
-        return await self._take(turn, self._answer(encodable(text), paths, turn))
+        return await self._run_turn(turn, self._answer(encodable(text), paths, turn))
 
     async def command(self, text: str, listener: Listener, cancelled: threading.Event) -> None:
         """Runs a slash command. Typing it was the approval."""
         turn = self.new_turn(listener, cancelled)
-        await self._take(turn, self._run_command(encodable(text), turn, listener))
+        await self._run_turn(turn, self._run_command(encodable(text), turn, listener))
 
     def new_turn(self, listener: Listener, cancelled: threading.Event) -> Turn:
         return Turn(self.transcript, listener, cancelled)
@@ -89,7 +89,7 @@ class Conversation:
         self._advisor = self._advisor or BuiltinAdvisor(self._reports_on_screen)
         return self._advisor
 
-    async def _take(self, turn: Turn, work: Coroutine[Any, Any, None]) -> Exception | None:
+    async def _run_turn(self, turn: Turn, work: Coroutine[Any, Any, None]) -> Exception | None:
         self._turn = turn
         task = asyncio.create_task(work)
         try:
@@ -141,13 +141,13 @@ class Conversation:
                 await self._switch(await asyncio.to_thread(Transcript.open, name), listener)
             case name, argument:
                 await listener.show(UserSaid(text))
-                await listener.show(Notice(await self._keep_house(name, argument, turn)))
+                await listener.show(Notice(await self._run_chat_command(name, argument, turn)))
 
     async def _switch(self, transcript: Transcript, listener: Listener) -> None:
         self.transcript, self._advisor = transcript, None
         await listener.show(Switched())
 
-    async def _keep_house(self, name: str, argument: str, turn: Turn) -> str:
+    async def _run_chat_command(self, name: str, argument: str, turn: Turn) -> str:
         match name:
             case "resume":
                 return await asyncio.to_thread(slash.list_conversations, self.transcript)

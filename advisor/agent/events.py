@@ -35,6 +35,10 @@ class ApprovalAnswered(_Event, frozen=True):
     description: str
     approved: bool
 
+    @property
+    def notice(self) -> str:
+        return f"{'Approved' if self.approved else 'Declined'}. {self.description.splitlines()[0]}"
+
 
 class ToolStarted(_Event, frozen=True):
     title: str
@@ -73,7 +77,7 @@ class UnknownGuides(_Event, frozen=True):
 
 
 class TokensUsed(_Event, frozen=True):
-    """By one request to the model. None where its server does not say."""
+    """The tokens of one request to the model. None where its server does not say."""
 
     input_tokens: int | None
     output_tokens: int | None
@@ -86,11 +90,11 @@ class TokensUsed(_Event, frozen=True):
 
 
 class Compacted(_Event, frozen=True):
-    """From here on, the model knows the earlier turns by a digest. A Notice tells the user."""
+    """Marks where the model begins to know the earlier turns only by a digest."""
 
 
 class Switched(_Event, frozen=True):
-    """After /clear or /resume, `Conversation.transcript` is another: draw it anew. Never stored."""
+    """Tells a screen to draw the transcript anew, after /clear or /resume. Never stored."""
 
 
 class Notice(_Event, frozen=True):

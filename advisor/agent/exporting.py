@@ -7,7 +7,7 @@ from importlib.resources import files
 from markdown_it import MarkdownIt
 
 from stoker.advisor.agent import events
-from stoker.advisor.agent.builtin.answers import action, plain
+from stoker.advisor.agent.builtin.answers import described, escaped
 from stoker.advisor.agent.constraints import Constraint, constraints_of, ruling_out
 from stoker.advisor.agent.transcript import Transcript
 from stoker.advisor.redaction import redacted
@@ -43,9 +43,9 @@ def conversation_html(transcript: Transcript) -> str:
 
 def _plan(transcript: Transcript) -> Iterator[str]:
     constraints = constraints_of(transcript.events)
-    yield from (f"Constraint: {plain(each.words)}." for each in constraints)
+    yield from (f"Constraint: {escaped(each.words)}." for each in constraints)
     if report := transcript.last_advice():
-        yield plain(report.summary or "") + (f" (`stoker show {report.id}`)" if report.id else "")
+        yield escaped(report.summary or "") + (f" (`stoker show {report.id}`)" if report.id else "")
         yield from _steps(report.plan, report.ruled_out)
     elif topic := transcript.last_topic():
         yield "Nothing was measured. These come from the guides, the likeliest first."
@@ -57,12 +57,12 @@ def _plan(transcript: Transcript) -> Iterator[str]:
 
 def _steps(plan: list[PlanItem], ruled_out: list[PlanItem]) -> Iterator[str]:
     for number, item in enumerate(plan, 1):
-        risk = f" Risk: {plain(item.risk)}" if item.risk else ""
-        yield f"**{number}.** {action(item)}{risk}"
+        risk = f" Risk: {escaped(item.risk)}" if item.risk else ""
+        yield f"**{number}.** {described(item)}{risk}"
         if item.diff:
             yield fenced(item.diff, "diff")
     for item in ruled_out:
-        yield f"Ruled out by a constraint: {plain(item.action)}"
+        yield f"Ruled out by a constraint: {escaped(item.action)}"
 
 
 def _first_fix(hit: Hit, constraints: list[Constraint]) -> tuple[PlanItem, bool]:
@@ -81,19 +81,17 @@ def _entry(event: events.Event) -> str | None:
             return "### Stoker\n\n" + re.sub(r"(?m)^", "> ", text.strip())
         case events.ToolFinished(report, drawn=True):
             return _report(report)
-        case events.Attached():
-            return plain(event.notice)
-        case events.ApprovalAnswered(description, approved):
-            return f"{'Approved' if approved else 'Declined'}. {plain(description.splitlines()[0])}"
+        case events.Attached() | events.ApprovalAnswered():
+            return escaped(event.notice)
         case events.UnsupportedFigures() | events.UnknownGuides():
-            return f"**{plain(event.warning)}**"
+            return f"**{escaped(event.warning)}**"
         case events.ToolFailed(reason) | events.TurnFailed(reason):
-            return f"Failed: {plain(reason)}"
+            return f"Failed: {escaped(reason)}"
     return None
 
 
 def _report(report: Report) -> str:
-    """Its headings go two levels down. A # that starts a line of its code stays."""
+    """Returns a report's Markdown, its headings two levels down. A # in its code stays."""
     return re.sub(
         r"(?ms)^(`{3,}).*?^\1$|^#",
         lambda match: match[0] if match[1] else "###",

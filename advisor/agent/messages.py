@@ -9,6 +9,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from stoker.advisor.agent import patterns
 from stoker.advisor.report.saved import EVIDENCE_FILE
 from stoker.advisor.report.schema import Report, Source
 from stoker.tools.errors import UsageError
@@ -42,14 +43,6 @@ _OUTPUT_LINE = re.compile(
     """,
     re.VERBOSE,
 )
-_REQUEST = re.compile(
-    r"\?|\b(i|my|our|we|why|slow\w*|ages|forever|hangs?|stuck|crash(es)?|fails|dies|help"
-    r"|profile|measure|diagnose|eu|meu|minha|lent[oa]|trava\w*|demora\w*|ajuda)\b",
-    re.IGNORECASE,
-)
-_CLAUSE_END = re.compile(
-    r"[.;!]\s+|(?<=\?)\s+|,? (?:but|so|mas|então) |,\s+(?=and |e |wh|how |o qu|como )"
-)
 _ONE_LINE_FENCE = re.compile(r"\s*```\w*\n(?:\$ )?([^\n`]+)\n```")
 
 
@@ -80,7 +73,7 @@ class Message:
 
 
 def mentioned_paths(text: str) -> list[str]:
-    """The `@path` mentions in the user's own words. Those in pasted output attach nothing."""
+    """Returns the `@path` mentions in the user's own words. Those in a paste attach nothing."""
     names = [quoted or bare for quoted, bare in _MENTION.findall(own_words(text))]
     return [name for name in names if os.path.exists(name) or not _DECORATOR.fullmatch(name)]
 
@@ -147,7 +140,7 @@ def _holds_output(folder: Path) -> bool:
 
 
 def own_words(text: str) -> str:
-    """The part of a message that speaks to Stoker, on one line. Empty for a bare paste."""
+    """Returns the part of a message that speaks to Stoker, on one line. Empty for a bare paste."""
     text = _ONE_LINE_FENCE.sub(r" `\1`", text[:_MAX_WRITTEN_CHARS].replace("\\\n", " "))
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     if len(lines) == 1:
@@ -157,19 +150,19 @@ def own_words(text: str) -> str:
         lines = lines[:1]
     if not lines or is_output(lines[0]):
         return ""
-    if _REQUEST.search(lines[0]) or lines[0].startswith("@"):
+    if patterns.REQUEST.search(lines[0]) or lines[0].startswith("@"):
         return " ; ".join(lines)
     # A command on the first line, and a question about it below.
-    return lines[0] if any(map(_REQUEST.search, lines)) else ""
+    return lines[0] if any(map(patterns.REQUEST.search, lines)) else ""
 
 
 def clauses(text: str) -> list[str]:
-    """Those of a message's first lines, up to where a paste begins."""
+    """Returns the clauses of a message's first lines, up to where a paste begins."""
     found: list[str] = []
     for line in text[:_MAX_WRITTEN_CHARS].splitlines()[:_MAX_WRITTEN_LINES]:
         if is_output(line) or line.startswith("```"):
             break
-        found += [clause.strip(" .!") for clause in _CLAUSE_END.split(line)]
+        found += [clause.strip(" .!") for clause in patterns.CLAUSE_END.split(line)]
     return list(filter(None, found))
 
 

@@ -4,17 +4,18 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from stoker.advisor.agent import patterns
 from stoker.advisor.agent.messages import clauses
 
 # Code, paths, options and file names are in no language.
 _NOT_WORDS = re.compile(r"`[^`]*`|(?<!\S)[-@]\S*|\S*(?:[/=_]|\.\w)\S*")
-# Requests, which the glossary of symptoms lacks.
-_PORTUGUESE = re.compile(r"(?:oi|olá|otimize|ajuste|aplique|meça|melhorou)\b", re.IGNORECASE)
 _MAX_JUDGED_CHARS = 1000
 
 
 @dataclass(frozen=True)
 class Phrase:
+    """A sentence in both languages. Calling it picks one, and fills in its blanks."""
+
     en: str
     pt: str
 
@@ -23,13 +24,13 @@ class Phrase:
 
 
 def language_of(messages: Sequence[str]) -> str:
-    """That of the latest message to show one: a bare command or a paste does not."""
+    """Returns the language of the latest message that shows one, as a command or paste does not."""
     # Its word lists take a moment to import, which the screen must not wait for.
     from stoker.knowledge.portuguese import language
 
     for message in reversed(messages):
         words = _NOT_WORDS.sub(" ", " ".join(clauses(message))[:_MAX_JUDGED_CHARS])
-        if _PORTUGUESE.match(words):
+        if patterns.PORTUGUESE_REQUEST.match(words):
             return "pt"
         if not message.startswith("/") and (found := language(words)):
             return found
@@ -115,8 +116,8 @@ NO_CLOSE_GUIDE = Phrase(
     "Nenhum dos meus guias trata exatamente disso, então o que segue pode não se aplicar.",
 )
 GUIDE = Phrase("guide `{id}`", "guia `{id}`")
-DALI_NOT_ADVISED_PT = "O DALI não é indicado aqui: o relatório dá o motivo, em “Not advised”."
-UNTRANSLATED_PT = "Este guia não tem tradução, então é citado em inglês."
+IN_ENGLISH = Phrase("", " Este guia não tem tradução, então é citado em inglês.")
+RISK = Phrase(" Risk: {risk}", " Leia antes o risco que o relatório descreve.")
 CHECK = Phrase("Check.", "Como confirmar.")
 FIX = Phrase("Fix.", "Correção.")
 CAVEAT = Phrase("But.", "Ressalva.")
@@ -146,10 +147,14 @@ INPUT_COMES_FIRST = Phrase(
     "Por enquanto, pouco: o treino espera pelos dados {share:.0%} do tempo, e um modelo mais "
     "rápido só esperaria mais.",
 )
-NOTHING_FOR_DALI = Phrase(
-    "No wait for image decoding was seen, so DALI would not help here.",
-    "Não se viu espera por decodificação de imagens, então o DALI não ajudaria aqui.",
+NOTHING_FOR_LIBRARY = Phrase(
+    "No wait for image decoding was seen, so {library} would not help here.",
+    "Não se viu espera por decodificação de imagens, então o {library} não ajudaria aqui.",
 )
+LIBRARY_NOT_ADVISED = Phrase(
+    "{reason}", "O {library} não é indicado aqui: o relatório dá o motivo, em “Not advised”."
+)
+LIBRARY_IN_PLAN = Phrase("{action}", "Sobre o {library}, leia o item {n} do plano.")
 SEE_REPORT = Phrase(
     "The report above has all that was measured.",
     "Os detalhes estão no relatório, em inglês.",

@@ -27,7 +27,7 @@ _HTML_SUFFIXES = (".html", ".htm")
 
 @dataclass(frozen=True)
 class ChatCommand:
-    """One about the conversation itself, which `Conversation.command` runs like any other."""
+    """A slash command that is about the conversation itself, and is no capability."""
 
     name: str
     # Its one optional argument.
@@ -60,7 +60,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def is_slash_command(text: str) -> bool:
-    """`/run` is one; `/usr/bin/python train.py` and `/recordings` are paths."""
+    """Returns whether the text is a command like `/run`, and not a path like `/usr/bin/python`."""
     match = re.match(r"/([a-z-]*)(?:\s|$)", text)
     if match is None:
         return False
@@ -74,7 +74,7 @@ def synopsis(capability: Capability[Any]) -> str:
 
 
 def parse_chat_command(text: str) -> tuple[str, str] | None:
-    """The name of one of CHAT_COMMANDS, and its argument or ""."""
+    """Returns the name and the argument, or "", if the text is one of CHAT_COMMANDS."""
     for command in CHAT_COMMANDS:
         if match := re.fullmatch(rf"/{command.name}(\s.*)?", text, re.DOTALL):
             argument = (match[1] or "").strip().removeprefix("@").strip("\"'")
@@ -134,13 +134,12 @@ def describe_model(model: ModelSettings | None) -> str:
 
 
 def describe_context(transcript: Transcript, model: ModelSettings | None) -> str:
-    said = sum(isinstance(event, events.UserSaid) for event in transcript.events)
     lines = [
-        f"Conversation {transcript.id}: {counted(said, 'message')}, "
+        f"Conversation {transcript.id}: {counted(len(transcript.messages()), 'message')}, "
         f"{counted(len(transcript.measurements()), 'measurement')}.",
         describe_model(model),
     ]
-    if uses := [event for event in transcript.events if isinstance(event, events.TokensUsed)]:
+    if uses := transcript.events_of(events.TokensUsed):
         total = transcript.tokens()
         lines.append(total.notice if total else "The model's server reports no token counts.")
         if uses[-1].input_tokens is not None:
@@ -150,6 +149,7 @@ def describe_context(transcript: Transcript, model: ModelSettings | None) -> str
 
 
 async def export(name: str, turn: Turn) -> str:
+    """Writes the conversation to a file, and returns what to tell the user."""
     from stoker.advisor.agent.exporting import conversation_html, conversation_markdown
 
     if not turn.transcript.messages():

@@ -5,7 +5,7 @@ import secrets
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 import msgspec
 
@@ -22,10 +22,12 @@ from stoker.advisor.folders import state_folder
 from stoker.advisor.judging.fixes import within
 from stoker.advisor.redaction import redacted
 from stoker.advisor.report.schema import Report
+from stoker.advisor.report.text import shortened
 from stoker.tools.errors import StokerError, UsageError
 
 _FILE_NAME = "transcript.json"
 _TITLE_CHARS = 50
+EventT = TypeVar("EventT", bound=Event)
 
 
 class _Saved(msgspec.Struct):
@@ -50,7 +52,7 @@ class Transcript:
 
     @classmethod
     def open(cls, name: str) -> "Transcript":
-        """By its ID, or the end of it."""
+        """Returns the saved conversation whose ID ends with `name`."""
         paths = [path for path in _saved_paths() if path.parent.name.endswith(name)]
         if len(paths) != 1:
             problem = "More than one conversation matches" if paths else "There is no conversation"
@@ -59,7 +61,7 @@ class Transcript:
 
     @classmethod
     def recent(cls, limit: int = 10) -> "list[Transcript]":
-        """The latest first, without those that are damaged or hold no message."""
+        """Returns saved conversations, the latest first, passing over damaged and empty ones."""
         found: list[Transcript] = []
         for path in _saved_paths():
             with suppress(StokerError):
@@ -85,16 +87,18 @@ class Transcript:
 
     @property
     def title(self) -> str:
-        """The start of its first message."""
-        first = " ".join(next(iter(self.messages()), "")[:200].split())
-        return first if len(first) <= _TITLE_CHARS else f"{first[: _TITLE_CHARS - 1]}…"
+        """The start of the conversation's first message."""
+        return shortened(" ".join(next(iter(self.messages()), "")[:200].split()), _TITLE_CHARS)
+
+    def events_of(self, kind: type[EventT]) -> list[EventT]:
+        return [event for event in self.events if isinstance(event, kind)]
 
     def messages(self) -> list[str]:
-        return [event.text for event in self.events if isinstance(event, UserSaid)]
+        return [event.text for event in self.events_of(UserSaid)]
 
     def tokens(self) -> TokensUsed | None:
-        """The sum of all that the model's server has reported, if it has."""
-        uses = [e for e in self.events if isinstance(e, TokensUsed) and e.input_tokens is not None]
+        """Returns the sum of the tokens that the model's server has reported, if it has."""
+        uses = [e for e in self.events_of(TokensUsed) if e.input_tokens is not None]
         if not uses:
             return None
         return TokensUsed(
@@ -137,7 +141,7 @@ class Transcript:
         return event
 
     def measurements(self) -> list[Report]:
-        runs = [e.report for e in self.events if isinstance(e, ToolFinished) and e.measurement]
+        runs = [e.report for e in self.events_of(ToolFinished) if e.measurement]
         fixed = self.fixed()
         return [within(run, fixed) for run in runs]
 
@@ -145,12 +149,12 @@ class Transcript:
         return next(reversed(self.measurements()), None)
 
     def last_advice(self) -> Report | None:
-        """The last measurement that judged a job: a comparison, say, has no plan of its own."""
+        """Returns the last measurement that judged a job, which a comparison, say, does not."""
         advised = [run for run in self.measurements() if run.verdict or run.plan or run.ruled_out]
         return advised[-1] if advised else self.last_measurement()
 
     def last_topic(self) -> tuple[str, Report] | None:
-        """The last message for which guides were found, and that search."""
+        """Returns the last message for which guides were found, and that search's report."""
         topic, question = None, ""
         for event in self.events:
             if isinstance(event, UserSaid):
@@ -160,7 +164,7 @@ class Transcript:
         return topic
 
     def reports_since_last_reply(self) -> list[Report]:
-        """Those of slash commands and cancelled turns, which no advisor has seen."""
+        """Returns the reports that no advisor has seen, from slash commands and cancelled turns."""
         reports: list[Report] = []
         for event in reversed(self.events):
             if isinstance(event, ReplyText):

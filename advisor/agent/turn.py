@@ -33,6 +33,7 @@ class Turn:
         self._listener = listener
         # --yes approves what the user could foresee, and a server that turns up is not that.
         self._is_attended = not isinstance(listener, Unattended)
+        # What `invoke` may run, by the text that the user agreed to.
         self.approved: set[str] = set()
         self._measuring: Task | None = None
         self._can_save = True
@@ -64,8 +65,7 @@ class Turn:
 
     async def ask(self, description: str) -> bool:
         approved = await self._listener.approve(description)
-        if approved:
-            self.approved.add(description)
+        (self.approved.add if approved else self.approved.discard)(description)
         await self.emit(ApprovalAnswered(description, approved))
         return approved
 
@@ -120,10 +120,11 @@ class Turn:
 
 
 class ToolError(StokerError):
-    """Already shown, as a ToolFailed event."""
+    """A call's failure that the user has already seen, as a ToolFailed event."""
 
 
 def explain(error: Exception) -> str:
+    """Returns what to tell the user of an error, whether or not Stoker foresaw it."""
     if isinstance(error, StokerError):
         return str(error)
     return redact(f"Stoker hit an unexpected {type(error).__name__}: {error}. Please report it.")

@@ -44,7 +44,7 @@ def values_from(capability: Capability[Any], parsed: Mapping[str, Any]) -> dict[
 
 
 def parameters(capability: Capability[Any]) -> dict[str, Any]:
-    """A JSON schema without references or unions, which simple servers do not take."""
+    """Returns a JSON schema without references or unions, which some servers refuse."""
     (schema,) = msgspec.json.schema_components([capability.arguments])[1].values()
     properties = {}
     for name, field in schema["properties"].items():
@@ -59,7 +59,7 @@ def parameters(capability: Capability[Any]) -> dict[str, Any]:
 
 
 def label(field: FieldInfo) -> str:
-    """As help lists it: PID, --steps N or --apply."""
+    """Returns an argument as help lists it: PID, --steps N or --apply."""
     if field.required:
         return _metavar(field)
     return flag(field.name) + ("" if field.default is False else f" {_metavar(field)}")
@@ -83,7 +83,7 @@ def _metavar(field: FieldInfo) -> str:
 
 
 def _word_count(field: FieldInfo) -> str | None:
-    """A field that is one string may take several words: as a "command" or as "text"."""
+    """Returns argparse's `nargs`. One string may take several words, as a "command" or "text"."""
     words = _extra(field, "words")
     if words == "command":
         return argparse.REMAINDER
@@ -99,7 +99,7 @@ def _metas(field: FieldInfo) -> list[Any]:
 
 
 def _parts(annotation: object) -> Iterator[object]:
-    """The annotation, and all that is nested in it."""
+    """Yields the annotation, and all that is nested in it."""
     yield annotation
     for part in get_args(annotation):
         yield from _parts(part)

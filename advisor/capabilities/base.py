@@ -28,7 +28,7 @@ Count = Annotated[int, msgspec.Meta(gt=0)]
 
 
 class Arguments(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Fields without a default are positional on the command line; the others are options."""
+    """A capability's arguments. Fields without a default are positional; the others are options."""
 
 
 ArgumentsT = TypeVar("ArgumentsT", bound=Arguments)
@@ -70,6 +70,8 @@ class Context:
 
 @dataclass(frozen=True)
 class Capability(Generic[ArgumentsT]):
+    """A command, a slash command and a model's tool in one, with what front ends know of it."""
+
     name: str
     summary: str
     arguments: type[ArgumentsT]
@@ -99,7 +101,7 @@ class Capability(Generic[ArgumentsT]):
 
 
 def full_path(typed: str) -> str:
-    """Where a typed path leads, for an approval to name."""
+    """Returns the absolute form of a typed path, for an approval to name."""
     return os.path.abspath(os.path.expanduser(typed))
 
 
@@ -108,7 +110,7 @@ def flag(field_name: str) -> str:
 
 
 def _in_plain_words(problem: str, arguments: type[Arguments], values: Mapping[str, Any]) -> str:
-    """msgspec speaks of types and JSON paths, as in "Expected `int | null` - at `$.steps`"."""
+    """Rewords a msgspec error such as "Expected `int | null` - at `$.steps`" for a user."""
     from msgspec import inspect
 
     at = re.search(r"at `\$\.(\w+)`$", problem)

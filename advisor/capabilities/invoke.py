@@ -23,6 +23,8 @@ POLL_S = 0.05
 
 @dataclass(frozen=True)
 class Call:
+    """One use of a capability, whoever asked for it."""
+
     capability: Capability[Any]
     arguments: Arguments
 
@@ -49,7 +51,7 @@ class Call:
 
     @property
     def approval(self) -> str | None:
-        """What the user must agree to. No argument can add a line to it, or hide a part."""
+        """The text that the user must agree to. No argument can add a line, or hide a part."""
         if self.capability.approval is None:
             return None
         escaped = {

@@ -22,7 +22,7 @@ NOT_APPROVED = "Not run, because it needs approval. To approve it, ask again wit
 
 
 def chat(resume: bool | str) -> int:
-    """`resume` is a conversation's ID, "" to pick one, or whether to continue the last one."""
+    """Opens the chat. `resume` is an ID, "" to pick one, or whether to continue the last one."""
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise UsageError('The chat needs a terminal. Without one, use: stoker ask "QUESTION"')
     model = load_model_settings()
@@ -90,7 +90,7 @@ def _report_of(transcript: Transcript) -> Report:
 
 
 class _Printer(events.Unattended):
-    """Replies and reports go to standard output; everything else is progress."""
+    """Prints replies and reports on standard output, and gives all else as progress."""
 
     def __init__(self, approve: bool, context: Context, detail: Detail | None) -> None:
         self._approve = approve

@@ -85,7 +85,7 @@ def _detail(options: argparse.Namespace) -> Detail:
 
 @contextmanager
 def _cancelled_by_signals(context: Context) -> Iterator[None]:
-    """The first signal asks for a report of what was seen; a second one ends Stoker."""
+    """Has the first signal ask for a report of what was seen, and a second one end Stoker."""
 
     def cancel(*_: object) -> None:
         if context.cancelled.is_set():

@@ -194,7 +194,7 @@ class ChatApp(App[None]):
         self._say("Copied the report, as Markdown.")
 
     def _cards(self) -> list[ToolCard]:
-        """Those with a report, or only the one that the user has gone to."""
+        """Returns the card that has the focus, or else all cards with a report."""
         cards = self._chat_log.cards()
         return [card for card in cards if card.has_focus] or cards
 
@@ -231,6 +231,7 @@ class ChatApp(App[None]):
 
 
 def run_chat(conversation: Conversation, *, pick: bool = False) -> int:
+    """Runs the chat on a real terminal, and leaves no job behind however it ends."""
     # An empty NO_COLOR means nothing, but Textual takes it as set.
     if os.environ.get("NO_COLOR") == "":
         del os.environ["NO_COLOR"]

@@ -51,11 +51,8 @@ class ChatLog(VerticalScroll, can_focus=False):
             case events.UserSaid(text):
                 await self.end_turn()
                 await self._line(_shortened(text), "user")
-            case events.Attached():
+            case events.Attached() | events.ApprovalAnswered():
                 await self._line(event.notice, "notice")
-            case events.ApprovalAnswered(description, approved):
-                answer = "Approved" if approved else "Declined"
-                await self._line(f"{answer}. {description.splitlines()[0]}", "notice")
             case events.ToolStarted(title):
                 self._card = ToolCard(title)
                 await self.mount(self._card)
@@ -86,17 +83,17 @@ class ChatLog(VerticalScroll, can_focus=False):
         await self.mount(Static(content))
 
     def below(self) -> str | None:
-        """What lies under the screen's edge. A reply's warning must not go unseen."""
+        """Names what lies under the screen's edge, so that a reply's warning is not missed."""
         if not (self.children and 0 <= self.scroll_y < self.max_scroll_y):
             return None
         return "a warning" if self.children[-1].classes & {"warning", "error"} else "more"
 
     def cards(self) -> list[ToolCard]:
-        """Those that show a report."""
+        """Returns the cards that show a report."""
         return [card for card in self.query_children(ToolCard) if card.report]
 
     def reveal(self, entry: Widget | None = None) -> None:
-        """A report or a reply leads with what matters, so a tall one is shown from its top."""
+        """Scrolls a tall entry to its top, since a report or a reply leads with what matters."""
         self._to_reveal = (entry or self.children[-1], self.children[-1])
         self.call_after_refresh(self._reveal)
 

@@ -54,7 +54,7 @@ _ARGUMENT = re.compile(r"(?<=\s)(?:'([^']*)'?)?([^\s'-]\S*|)$")
 
 
 def help_topic(text: str) -> str | None:
-    """What a message asks for help on, with "" for everything, or None if it does not ask."""
+    """Returns what a message asks for help on, "" for everything, or None if it does not ask."""
     words = text.split()
     if text == "/" or words[0] == "/help":
         return " ".join(words[1:])
@@ -63,7 +63,7 @@ def help_topic(text: str) -> str | None:
 
 
 def help_view(topic: str = "") -> RenderableType:
-    """One command's options, or else the keys and a list of all commands."""
+    """Returns one command's options, or else the keys and a list of all commands."""
     name = f"/{topic.strip('/')}"
     if name not in COMMANDS:
         return _list(_KEYS | {"": ""} | COMMANDS)
@@ -112,7 +112,7 @@ def command_completions(text: str) -> Completions:
 
 
 def path_completions(line: str, *, in_command: bool, asked: bool) -> Completions:
-    """For an `@path` that ends the line, or, when asked, a command's argument. It reads folders."""
+    """Completes an `@path` that ends the line or, when asked, an argument. It reads folders."""
     end = line[-_LONGEST_WORD_CHARS:]
     word = _MENTION.search(end) or (_ARGUMENT.search(end) if in_command and asked else None)
     if word is None:
@@ -135,7 +135,7 @@ def _ending(path: str) -> str:
 
 
 def _matching_paths(typed: str) -> list[str]:
-    """Those that start as typed, then those that hold its letters in order, the nearest first."""
+    """Returns the paths that start as typed, then those that hold its letters in order."""
     folder, name = os.path.split(typed)
     wanted = name.lower()
 

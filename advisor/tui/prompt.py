@@ -39,6 +39,8 @@ _ORDERED_KEYS = {
 
 
 class Menu(Static):
+    """The list of completions above the input box. The box keeps the keyboard."""
+
     def __init__(self) -> None:
         super().__init__()
         self.show(NOTHING)
@@ -174,7 +176,7 @@ class Prompt(TextArea):
             await self.app.run_action("focus_approval")
 
     def _offer(self) -> None:
-        """Only typing opens the menu: a paste or a recalled message is sent as it is."""
+        """Opens the menu. Only typing does: a paste or a recalled message is sent as it is."""
         self._offered_at = self.selection
         commands = command_completions(self.text) if self.cursor_at_end_of_text else NOTHING
         if commands.choices or "@" not in self._before_cursor():
@@ -197,7 +199,7 @@ class Prompt(TextArea):
         return self.document[row][:column]
 
     def _menu_is_current(self) -> bool:
-        """Paths are listed in the background, so the menu may be a few letters behind."""
+        """Returns whether the menu, which is filled in the background, has kept up with typing."""
         return self._menu.display and self._menu.completions.line == self._before_cursor()
 
     def _take_choice(self) -> None:
@@ -242,6 +244,6 @@ class Prompt(TextArea):
 
 
 def safe_input(text: str) -> str:
-    """A TextArea passes escape sequences on to the terminal. Pasted logs are full of them."""
+    """Removes the escape sequences of a pasted log, which a TextArea passes to the terminal."""
     text = re.sub(r"\r\n?", "\n", re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text))
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text)

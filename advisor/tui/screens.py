@@ -34,7 +34,7 @@ def diff_line(line: str) -> Text:
 
 
 class PlanScreen(ModalScreen[bool]):
-    """Closes with True if the user wants the diff written, which still needs approval."""
+    """Shows the plan. Closes with True if the user wants its diff, which still needs approval."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("a", "apply", "Apply…"),
@@ -97,7 +97,7 @@ def _item(number: int, item: Entry) -> RenderableType:
 
 
 def _diff_view(diff: str) -> Table:
-    """The signs have a column of their own, so that a wrapped line does not pass for context."""
+    """Returns a diff with its signs in a column, so that a wrapped line cannot pass for context."""
     grid = Table.grid()
     for line in map(diff_line, diff.replace("\r", "").rstrip("\n").split("\n")):
         grid.add_row(Text(line.plain[:1], line.style), line[1:])
@@ -114,7 +114,7 @@ def _item_lines(item: Entry) -> Iterator[RenderableType]:
 
 
 class ResumeScreen(ModalScreen[str | None]):
-    """Closes with the chosen conversation's ID."""
+    """Lists earlier conversations, and closes with the ID of the chosen one."""
 
     BINDINGS: ClassVar[list[BindingType]] = [Binding("q,escape", "dismiss", "Close")]
 

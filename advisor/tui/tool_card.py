@@ -149,7 +149,7 @@ class ToolCard(VerticalGroup, can_focus=True):
 
 
 def has_digest(report: Report) -> bool:
-    """A list, a comparison or a guide is an answer as it stands."""
+    """Returns whether a report has a short form. A list, a comparison or a guide has none."""
     return bool(report.breakdown or report.plan)
 
 
@@ -167,7 +167,7 @@ def whole_view(report: Report) -> RenderableType:
 
 
 def use_view(report: Report) -> RenderableType | None:
-    """A line for each processor."""
+    """Returns a meter for each GPU and for the CPU, of those that were measured."""
     rows = [*_gpu_rows(report.gpus), *_cpu_rows(report.resources)]
     grid = Table.grid(padding=(0, 1))
     for label, meter, text in rows:
@@ -235,7 +235,7 @@ def _steps_chart(timeline: Sequence[StepTime]) -> RenderableType:
 
 
 def _chart(heights: Sequence[float | None], top: str, style: str = "cyan") -> Table:
-    """Columns from 0 to 1, of which `top` names the 1."""
+    """Returns columns of heights from 0 to 1, with `top` as the label of 1."""
     width = _CHART_COLUMNS // len(heights)
     grid = Table.grid(padding=(0, 1))
     grid.add_column(justify="right", style="dim", no_wrap=True)

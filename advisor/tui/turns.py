@@ -24,7 +24,7 @@ from stoker.tools.errors import StokerError
 
 
 def _description_view(description: str) -> Table:
-    """Only a real line starts with a bullet, so a long command cannot wrap into a false one."""
+    """Returns a bullet for each real line, so that a long command cannot wrap into a false one."""
     table = Table.grid(padding=(0, 1))
     table.add_column(no_wrap=True)
     table.add_column(overflow="fold")
@@ -103,7 +103,7 @@ class Turns:
             await self.show(events.Switched())
 
     def send(self, text: str) -> None:
-        """A message declines a waiting approval, and ends its turn once that is on record."""
+        """Starts a turn. It declines a waiting approval, whose turn ends once that is saved."""
         if self.approval:
             self._overruled = self._cancellations[0]
             self.approval.action_answer(False)
@@ -196,7 +196,7 @@ class Turns:
             await self._conversation.command(f"/resume {chosen}", self, cancelled)
 
     async def _apply(self, run_id: str, cancelled: threading.Event) -> None:
-        """One key is too little to change files, so this asks, although a typed /apply does not."""
+        """Asks, then applies a diff: unlike a typed /apply, one key must not change files."""
         try:
             description = Call.parse(APPLY, {"id": run_id}).approval or ""
         except StokerError as error:

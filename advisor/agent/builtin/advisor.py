@@ -3,10 +3,10 @@
 import asyncio
 from dataclasses import dataclass, replace
 
-from stoker.advisor.agent import phrases
+from stoker.advisor.agent import patterns, phrases
 from stoker.advisor.agent.builtin import answers, intent, ruled_out_advice
 from stoker.advisor.agent.builtin.answers import ReplyOptions
-from stoker.advisor.agent.constraints import constraints_of, read_limits
+from stoker.advisor.agent.constraints import constraints_of, read_constraints
 from stoker.advisor.agent.events import Notice, ReplyText
 from stoker.advisor.agent.messages import Message, own_words
 from stoker.advisor.agent.turn import ToolError, Turn
@@ -46,16 +46,16 @@ class BuiltinAdvisor:
             return await self._measure(call, message, turn, options)
         if message.analysis:
             return await _explain(message, message.analysis, turn, options)
-        if intent.asks_again(message.text):
-            call = self._still_offered(message.text, turn) or intent.again(runs)
+        if intent.is_request(patterns.AGAIN, message.text):
+            call = self._still_offered(message.text, turn) or intent.repeat_call(runs)
             otherwise = phrases.NOTHING_MEASURED
-        elif intent.asks_to_tune(message.text):
-            call, otherwise = intent.again(runs, TUNE), phrases.NOTHING_TO_TUNE
-        elif intent.asks_to_compare(message.text):
-            call, otherwise = intent.comparison(runs), phrases.NOTHING_TO_COMPARE
-        elif intent.asks_to_apply(message.text):
-            call, otherwise = intent.applying(runs), phrases.NOTHING_TO_APPLY
-        elif call := intent.sizing(own_words(message.text), runs):
+        elif intent.is_request(patterns.TUNE, message.text):
+            call, otherwise = intent.repeat_call(runs, TUNE), phrases.NOTHING_TO_TUNE
+        elif intent.is_request(patterns.COMPARE, message.text):
+            call, otherwise = intent.compare_call(runs), phrases.NOTHING_TO_COMPARE
+        elif intent.is_request(patterns.APPLY, message.text):
+            call, otherwise = intent.apply_call(runs), phrases.NOTHING_TO_APPLY
+        elif call := intent.size_call(own_words(message.text), runs):
             try:
                 return await self._measure(call, message, turn, options)
             except ToolError:
@@ -67,14 +67,14 @@ class BuiltinAdvisor:
         return await self._measure(call, message, turn, options)
 
     def _still_offered(self, text: str, turn: Turn) -> Call | None:
-        """The call that was declined, if that is what "yes" or "run it" now means."""
+        """Returns the call that was declined, if that is what "yes" or "run it" now means."""
         declined = self._declined
         if declined is None or declined.jobs != _count_jobs(turn):
             return None
         just_now = len(turn.transcript.messages()) == declined.messages + 1
         # "Measure again" never means writing a diff, nor tuning a job that was measured.
         if declined.call.capability in (APPLY, TUNE) and declined.jobs:
-            return declined.call if just_now and not intent.says_measure(text) else None
+            return declined.call if just_now and not patterns.MEASURE.search(text) else None
         return declined.call if just_now or len(text.split()) > 1 else None
 
     async def _measure(
@@ -101,13 +101,14 @@ def _count_jobs(turn: Turn) -> int:
 
 
 async def _advise(message: Message, turn: Turn, options: ReplyOptions) -> str:
-    limits = read_limits(message.text)
-    if not message.attachments and (not limits.rest or intent.is_follow_up(limits.rest)):
-        if any(each.subjects for each in limits.set):
+    """Returns the reply to a message that asks for no measurement."""
+    stated = read_constraints(message.text)
+    if not message.attachments and (not stated.rest or intent.is_follow_up(stated.rest)):
+        if any(each.subjects for each in stated.set):
             return await _advise_again(turn, options, phrases.NOTED(options.language))
-        if limits.lifted:
+        if stated.lifted:
             return await _advise_again(turn, options, phrases.LIFTED(options.language))
-        if limits.set and (turn.transcript.last_advice() or turn.transcript.last_topic()):
+        if stated.set and (turn.transcript.last_advice() or turn.transcript.last_topic()):
             return phrases.NOTED_ONLY(options.language)
         if intent.is_follow_up(message.text):
             return await _advise_again(turn, options)
@@ -119,14 +120,14 @@ async def _advise(message: Message, turn: Turn, options: ReplyOptions) -> str:
         opening := intent.what_if_answer(own_words(message.text), report, options.language)
     ):
         return await _advise_again(turn, options, opening)
-    if limits.rest and any(each.subjects for each in limits.set) and "\n" not in message.text:
+    if stated.rest and any(each.subjects for each in stated.set) and "\n" not in message.text:
         # "We can't change the format" would find the guide to formats.
-        message = replace(message, text=limits.rest)
+        message = replace(message, text=stated.rest)
     return await _look_up(message, turn, options)
 
 
 async def _advise_again(turn: Turn, options: ReplyOptions, opening: str = "") -> str:
-    """On the last measurement, or else on the last symptom."""
+    """Returns advice on the last measurement, or else on the last symptom."""
     if report := turn.transcript.last_advice():
         return await asyncio.to_thread(answers.what_to_do, report, options, opening)
     if topic := turn.transcript.last_topic():
@@ -136,7 +137,7 @@ async def _advise_again(turn: Turn, options: ReplyOptions, opening: str = "") ->
 
 
 async def _explain(message: Message, analysis: Report, turn: Turn, options: ReplyOptions) -> str:
-    """An error that no rule knows may still be in a guide."""
+    """Returns a reply about the files read. An error that no rule knows is sought in the guides."""
     if analysis.readings and analysis.readings.errors and not analysis.findings:
         return await _look_up(message, turn, options)
     return await asyncio.to_thread(answers.after_measurement, analysis, options)

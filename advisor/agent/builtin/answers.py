@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from stoker.advisor.agent import phrases
+from stoker.advisor.agent import patterns, phrases
 from stoker.advisor.agent.builtin.intent import has_fix
 from stoker.advisor.agent.constraints import Constraint, ruling_out
 from stoker.advisor.config import team_guides_folder
@@ -23,8 +23,6 @@ MAX_WORDS = 350
 _MAX_QUOTED_CHARS = 300
 _MAX_STEPS = 3
 _MAX_CONSTRAINT_WORDS = 15
-_DALI_GUIDE = "gpu-preprocessing"
-_DALI = re.compile(r"\bdali\b(?![./]\w)", re.IGNORECASE)
 VERDICTS: dict[Verdict, str] = {
     "input": "O treino passa boa parte do tempo esperando pelos dados.",
     "communication": "O treino perde tempo na comunicação entre os ranks.",
@@ -45,7 +43,7 @@ _MAX_FINDINGS = 6
 
 @dataclass(frozen=True)
 class ReplyOptions:
-    """What is known of the user."""
+    """What shapes a reply: the user's language, constraints, attempts and screen."""
 
     language: str = "en"
     constraints: Sequence[Constraint] = ()
@@ -64,7 +62,7 @@ class ReplyOptions:
         quoted = " ".join(words[:_MAX_CONSTRAINT_WORDS]) + "…" * (
             len(words) > _MAX_CONSTRAINT_WORDS
         )
-        return [phrases.LEFT_OUT(self.language, words=plain(quoted))] if words else []
+        return [phrases.LEFT_OUT(self.language, words=escaped(quoted))] if words else []
 
 
 def guides_by_id() -> dict[str, Guide]:
@@ -72,7 +70,7 @@ def guides_by_id() -> dict[str, Guide]:
 
 
 def after_measurement(report: Report, options: ReplyOptions, question: str = "") -> str:
-    """It does not say again what a report on screen says, unless in another language."""
+    """Returns the reply to a new report. It repeats what is on screen only to translate it."""
     steps = _next_steps(report, options, question)
     if options.language == "pt":
         return _fit([*overview_pt(report), *steps], phrases.SEE_REPORT.pt)
@@ -81,15 +79,15 @@ def after_measurement(report: Report, options: ReplyOptions, question: str = "")
 
 
 def what_to_do(report: Report, options: ReplyOptions, opening: str = "") -> str:
+    """Returns the first steps of a report's plan, for a user who asks what to do."""
     language, plan = options.language, report.plan
-    in_portuguese = language == "pt"
-    overview = overview_pt(report) if in_portuguese else _overview(report)
+    overview = overview_pt(report) if language == "pt" else _overview(report)
     if not plan:
         parts = [opening, *overview, *_next_steps(report, options)]
         return _fit(parts) or phrases.SEE_REPORT(language)
     steps = [
         f"{number}. {_step(item, report, language)}"
-        + (f" Risk: {plain(item.risk)}" if item.risk and not in_portuguese else "")
+        + (phrases.RISK(language, risk=escaped(item.risk)) if item.risk else "")
         for number, item in enumerate(plan[:_MAX_STEPS], 1)
     ]
     # A guide's rule of thumb could contradict what was worked out for this job.
@@ -107,25 +105,25 @@ def what_to_do(report: Report, options: ReplyOptions, opening: str = "") -> str:
     )
 
 
-def action(item: PlanItem) -> str:
+def described(item: PlanItem) -> str:
+    """Returns a plan's item as an English sentence, with its gain and its guides."""
     notes = [f"{item.speedup:.1f}x as fast, {phrases.BASES[item.basis].en}"] if item.speedup else []
     notes += ["NOT the same data"] if item.same_data == "failed" else []
     notes += [phrases.GUIDE("en", id=guide) for guide in item.guides]
-    return plain(item.action).rstrip(".") + (f" ({'; '.join(notes)})." if notes else ".")
+    return escaped(item.action).rstrip(".") + (f" ({'; '.join(notes)})." if notes else ".")
 
 
 def guide_heading(guide: Guide, language: str, number: str = "") -> str:
-    """Warns a reader of Portuguese where English follows. A team may write in either."""
+    """Returns a guide's title and ID, warning a reader of Portuguese where English follows."""
     from stoker.knowledge import portuguese
 
     heading = f"**{number}{guide.title}** ({phrases.GUIDE(language, id=guide.id)})."
-    if language == "pt" and portuguese.language(guide.prose("Fix")) == "en":
-        return f"{heading} {phrases.UNTRANSLATED_PT}"
-    return heading
+    is_english = portuguese.language(guide.prose("Fix")) == "en"
+    return heading + (phrases.IN_ENGLISH(language) if is_english else "")
 
 
-def plain(text: str) -> str:
-    """Keeps `__getitem__` and `<lambda>` from being read as Markdown. Code spans stay."""
+def escaped(text: str) -> str:
+    """Returns text in which `__getitem__` or `<lambda>` is no Markdown. Code spans stay."""
     return re.sub(
         r"(`[^`]*`)|[*<\[\\]|(?<![^\W_])_|_(?![^\W_])",
         lambda match: match[1] or "\\" + match[0],
@@ -138,10 +136,11 @@ def _next_steps(report: Report, options: ReplyOptions, question: str = "") -> li
     parts = []
     if report.job and report.job.exit_status and report.job.output_tail:
         last_line = report.job.output_tail.strip().rpartition("\n")[2]
-        parts.append(phrases.LAST_OUTPUT(language, line=plain(last_line[:_MAX_QUOTED_CHARS])))
-    parts += _on_dali(question, report, language)
+        parts.append(phrases.LAST_OUTPUT(language, line=escaped(last_line[:_MAX_QUOTED_CHARS])))
+    parts += _on_library(question, report, language)
     if plan:
-        parts.append(phrases.START_HERE(language, action=_step(plan[0], report, language)))
+        risk = phrases.RISK.pt if language == "pt" and plan[0].risk else ""
+        parts.append(phrases.START_HERE(language, action=_step(plan[0], report, language) + risk))
     parts += options.left_out(items=report.ruled_out)
     if report.command == "run" and report.verdict == "input":
         parts.append(phrases.OFFER_TUNING(language))
@@ -151,36 +150,38 @@ def _next_steps(report: Report, options: ReplyOptions, question: str = "") -> li
 
 
 def _without_a_plan(report: Report) -> str:
-    """A card folds the gaps away, and with no verdict the first one says what to do."""
+    """Returns the first gap, which a card hides, if there is no result; else a pointer to it."""
     lacks_result = report.verdict == "unknown" or not report.summary
-    return plain(report.gaps[0]) if lacks_result and report.gaps else phrases.SEE_REPORT.en
+    return escaped(report.gaps[0]) if lacks_result and report.gaps else phrases.SEE_REPORT.en
 
 
 def _step(item: PlanItem, report: Report, language: str) -> str:
     if language != "pt":
-        return action(item)
+        return described(item)
     known, subject = guides_by_id(), ""
     if guide := next((known[name] for name in item.guides if name in known), None):
         subject = f"“{guide.quoted_in('pt').title}” ({phrases.GUIDE('pt', id=guide.id)})"
     return _step_pt(item, report.plan.index(item) + 1, subject)
 
 
-def _on_dali(question: str, report: Report, language: str) -> list[str]:
-    """For a user who asked of it, unless the plan opens with the answer."""
-    uses_it = any(loader.library == "dali" for loader in report.loaders)
-    if uses_it or not report.breakdown or not _DALI.search(question):
+def _on_library(question: str, report: Report, language: str) -> list[str]:
+    """Says whether a library that the user named would help, unless the plan opens with it."""
+    asked = patterns.LIBRARY.search(question)
+    if not asked or not report.breakdown:
         return []
-    item = next((item for item in report.plan if _DALI_GUIDE in item.guides), None)
-    if against := [each.reason for each in report.not_advised if each.guide == _DALI_GUIDE]:
-        return [phrases.DALI_NOT_ADVISED_PT if language == "pt" else plain(against[0])]
-    if any(_DALI_GUIDE in each.guides for each in report.ruled_out):
+    name = asked[0].upper()
+    if any(loader.library == name.lower() for loader in report.loaders):
         return []
-    if item is None:
-        return [phrases.NOTHING_FOR_DALI(language)]
-    if item is report.plan[0]:
+    guides = {guide.id for guide in guides_by_id().values() if name in guide.title}
+    if against := [each.reason for each in report.not_advised if each.guide in guides]:
+        return [phrases.LIBRARY_NOT_ADVISED(language, library=name, reason=escaped(against[0]))]
+    if any(guides.intersection(item.guides) for item in report.ruled_out):
         return []
-    number = report.plan.index(item) + 1
-    return [f"Sobre o DALI, leia o item {number} do plano." if language == "pt" else action(item)]
+    for number, item in enumerate(report.plan, 1):
+        if guides.intersection(item.guides):
+            said = phrases.LIBRARY_IN_PLAN(language, library=name, n=number, action=described(item))
+            return [said] if number > 1 else []
+    return [phrases.NOTHING_FOR_LIBRARY(language, library=name)]
 
 
 def _advice(guide: Guide, options: ReplyOptions) -> str:
@@ -192,17 +193,17 @@ def _advice(guide: Guide, options: ReplyOptions) -> str:
 
 
 def _overview(report: Report) -> list[str]:
-    """In English, for a reader who does not have the report in view."""
-    parts = [plain(report.summary)] if report.summary else []
+    """Returns the verdict and the first finding in English, for a user without the report."""
+    parts = [escaped(report.summary)] if report.summary else []
     for finding in report.findings[:1]:
         # Under any other verdict, a finding is a small loss or only a suspicion.
         explains = report.verdict in ("input", "communication", "host", "hang")
         label = "The main cause" if explains else "The first finding"
         where = ""
         if place := finding.location:
-            where = f", {plain(os.path.basename(place.file))}, line {place.line}"
-        parts.append(f"**{label}** (`{finding.cause}`{where}): {plain(finding.summary)}")
-    return parts + [f"**Failed:** {plain(failure)}" for failure in report.failures[:2]]
+            where = f", {escaped(os.path.basename(place.file))}, line {place.line}"
+        parts.append(f"**{label}** (`{finding.cause}`{where}): {escaped(finding.summary)}")
+    return parts + [f"**Failed:** {escaped(failure)}" for failure in report.failures[:2]]
 
 
 def _fit(parts: Iterable[str], closing: str = "") -> str:
@@ -234,8 +235,7 @@ def _step_pt(item: PlanItem, number: int, subject: str) -> str:
     if item.speedup:
         basis = phrases.BASES[item.basis].pt
         text += f" O ganho {basis} é de {_times_pt(item.speedup)} na velocidade."
-    text += _SAME_DATA.get(item.same_data, "")
-    return text + (" Leia antes o risco que o relatório descreve." if item.risk else "")
+    return text + _SAME_DATA.get(item.same_data, "")
 
 
 def _outcome_pt(report: Report) -> Iterator[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from operator import attrgetter
 
-from stoker.advisor.agent import phrases
+from stoker.advisor.agent import patterns, phrases
 from stoker.advisor.agent.builtin import ruled_out_advice
 from stoker.advisor.agent.builtin.answers import (
     MAX_WORDS,
@@ -52,14 +52,6 @@ _RESTS_ON = {
         "faster input",
     ),
 }
-# A question on what a model learns finds guides too, by words such as "loss" and "epoch".
-_ABOUT_LEARNING = re.compile(
-    r"\b(?:nans?\b|accuracy|overfit\w*|underfit\w*|diverg\w+|converg\w+|hyperparam\w+"
-    # Portuguese, put into English word by word, has its rate first.
-    r"|learning rate|rate learning"
-    r"|loss (?:\S+ ){0,3}(?:decreas|go(?:es|ing)? down|drop|plateau|explod|stuck))",
-    re.IGNORECASE,
-)
 _ABOUT_RUNNING = frozenset(
     terms(
         "slow fast speed pause idle wait utilization throughput bottleneck seconds minutes hours "
@@ -86,9 +78,10 @@ class _Quote:
 def from_guides(
     question: str, guides: Sequence[Guide], options: ReplyOptions, opening: str = ""
 ) -> str:
+    """Returns possible causes of a symptom: the guides' most useful statements that fit a reply."""
     language, english = options.language, to_english(question)
     asked = signs(english)
-    if not guides or (_ABOUT_LEARNING.search(english) and asked.isdisjoint(_ABOUT_RUNNING)):
+    if not guides or (patterns.ABOUT_LEARNING.search(english) and asked.isdisjoint(_ABOUT_RUNNING)):
         return phrases.DONT_KNOW(language)
     ruled_out = [*options.constraints, *options.attempts, *ruled_out_advice.hazards(question)]
     options = replace(options, constraints=ruled_out)
@@ -127,7 +120,7 @@ def _resembles(question: str, guide: Guide) -> bool:
 
 
 def _fitting(guides: Sequence[Guide], asked: set[str], options: ReplyOptions) -> list[Guide]:
-    """Without a runner-up that the question shows no sign of, or a guide to a dead end."""
+    """Returns the guides without those ruled out, or a runner-up that nothing asked points to."""
     ruled_out = {kind for each in options.constraints for kind in each.subjects}
     kept = [
         guide
@@ -164,7 +157,7 @@ def _clipped(text: str) -> str:
 
 
 def _essentials(quotes: list[_Quote]) -> list[_Quote]:
-    """Each guide's first fix, its first check, its first reason, then its fix of most worth."""
+    """Returns each guide's first fix, first check and first reason, then its fix of most worth."""
     firsts = [each[0] for heading in (_FIX, _CHECK, _WHY) for each in _by_guide(quotes, heading)]
     return firsts + [max(each, key=attrgetter("worth")) for each in _by_guide(quotes, _FIX)]
 

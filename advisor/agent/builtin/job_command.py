@@ -6,6 +6,8 @@ import shlex
 import shutil
 from dataclasses import dataclass
 
+from stoker.advisor.agent import patterns
+
 _MAX_LAUNCHER_WORDS = 60
 _LAUNCHER = re.compile(
     r"(?:\S*/)?(?:python[\d.]*|torchrun|accelerate|deepspeed|srun|mpirun|mpiexec|horovodrun"
@@ -22,24 +24,6 @@ _WORD = re.compile(r"""(?:(?<!\w)"[^"]*"|(?<!\w)'[^']*'|\S)+""")
 _QUOTED = re.compile(r"""`+([^`]+)`+|(?<!\S)["“]([^"”]+)["”]|(?<!\S)'([^']+)'""")
 _SHELL_OPERATOR = re.compile(r"&&?|\|\|?|;|[12&]?>.*|<")
 _SHELL_SETUP = re.compile(r"(?<!\S)(?:(?:cd|source|export|conda activate) [^&;`]+&& *)+$")
-_FOLDER = re.compile(r"""\b(?:in|from|em|na pasta|folder|directory) [`"']?([^\s`"',?]+)""")
-
-# Where the command stops and the sentence goes on.
-_VERBS = re.compile(
-    r"is|isn't|was|are|has|had|takes?|took|taking|runs?|ran|running|seems?|feels?|looks?|gets?"
-    r"|got|became|keeps?|hangs?|hanging|freezes|stalls|crawls|crashe[sd]|fails|dies|uses|shows"
-    r"|gives|spends|waits|starves|leaves|needs|does|doesn't|won't|can't|never|barely|slow\w*|so"
-    r"|too|very|stuck|faster|again|please|está|esta|tá|é|fica|ficou|demora\w*|leva|trava\w*|roda"
-    r"|usa|parece|anda|não|muito|tão|lent[oa]|it|it's|its|why|what|how",
-    re.IGNORECASE,
-)
-_LINKS = re.compile(
-    r"and|but|or|on|in|at|to|for|with|without|from|when|which|that|because|since|after|the|a|an|my"
-    r"|our|i|we|only|just|still|now|here|today|\w+(?:ally|ibly|ously|fully|denly)|really|always"
-    r"|can|could|e|mas|com|sem|em|no|na|de|do|da|que|para|por|quando|o|meu|minha|só|\w+mente"
-    r"|-|--?[\u2013\u2014]|[\u2013\u2014]",
-    re.IGNORECASE,
-)
 
 
 @dataclass(frozen=True)
@@ -70,7 +54,7 @@ def _interpreter(script: str) -> str:
 
 
 def _search(text: str, exact: bool) -> JobCommand | None:
-    """With `exact`, the user marked where the command ends."""
+    """Returns the first command in the text. With `exact`, the user marked where it ends."""
     matches = list(_WORD.finditer(text))
     words = [match[0] for match in matches]
     for start, match in enumerate(matches):
@@ -93,7 +77,7 @@ def _search(text: str, exact: bool) -> JobCommand | None:
 
 
 def _head_length(words: list[str]) -> int | None:
-    """How many words lead up to and include the script or module, if a command starts here."""
+    """Returns the count of words up to and including the script, if a command starts here."""
     first = _unpunctuated(words[0])
     if trainer := _TRAINER.match(" ".join(words[:4])):
         return len(trainer[0].split())
@@ -120,18 +104,20 @@ def _exact_length(words: list[str]) -> int:
 
 
 def _arguments_length(words: list[str], alone: bool) -> int:
-    """How many of the words after the script are its arguments."""
+    """Returns how many of the words after the script are its arguments."""
     words = words[: _exact_length(words)]
     certain = 0
     for index, word in enumerate(words):
         bare = _unpunctuated(word)
         following = words[index + 1] if index + 1 < len(words) else ""
         after_flag = index > 0 and re.fullmatch(r"--?[a-zA-Z][^=]*", words[index - 1])
-        if _VERBS.fullmatch(bare) and not (after_flag and following.startswith("--")):
+        if patterns.VERBS.fullmatch(bare) and not (after_flag and following.startswith("--")):
             # "main.py fit is slow": the word before the verb still belongs to its subject.
             return index if index == certain + 1 and bare in ("is", "está", "takes") else certain
-        ends_value = not following or following[0] == "-" or _VERBS.fullmatch(following)
-        if word[0] == "(" or (_LINKS.fullmatch(bare) and not (after_flag and ends_value)):
+        ends_value = not following or following[0] == "-" or patterns.VERBS.fullmatch(following)
+        if word[0] == "(" or (
+            patterns.LINK_WORDS.fullmatch(bare) and not (after_flag and ends_value)
+        ):
             return certain
         if after_flag or not bare.isalpha():
             certain = index + 1
@@ -153,14 +139,14 @@ def _with_folder(found: JobCommand, prose: str) -> JobCommand:
     """Reads "in ~/project", unless the script is at hand and that folder is something else."""
     scripts = [word for word in found.command.split() if _SCRIPT.fullmatch(word)]
     if found.cwd == "." and not any(map(os.path.isfile, scripts)):
-        for name in map(_unpunctuated, _FOLDER.findall(prose)):
+        for name in map(_unpunctuated, patterns.FOLDER.findall(prose)):
             if os.path.isdir(os.path.expanduser(name)):
                 return JobCommand(found.command, name)
     return found
 
 
 def _is_prose(word: str) -> bool:
-    return bool(_VERBS.fullmatch(word) or _LINKS.fullmatch(word))
+    return bool(patterns.VERBS.fullmatch(word) or patterns.LINK_WORDS.fullmatch(word))
 
 
 def _is_executable(word: str) -> bool:

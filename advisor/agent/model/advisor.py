@@ -99,14 +99,11 @@ class ModelAdvisor:
             raise StokerError("The model's reply was empty. Ask again, or try another model.")
 
     async def _check(self, history: list[AnyMessage], turn: Turn) -> None:
+        """Warns of the reply's unsupported figures, and of cited guides that do not exist."""
         reply = _said(turn)
         evidence = [self._prompt, *(old.text for old in history if not isinstance(old, AIMessage))]
         evidence.append(brief_constraints(turn.transcript))
-        evidence += [
-            event.description
-            for event in turn.transcript.events
-            if isinstance(event, ApprovalAnswered)
-        ]
+        evidence += [each.description for each in turn.transcript.events_of(ApprovalAnswered)]
         if figures := unsupported_figures(reply, evidence):
             await turn.emit(UnsupportedFigures(figures))
         if cited := cited_guides(reply):
@@ -160,7 +157,7 @@ class ModelAdvisor:
 
 
 def _thread(turn: Turn) -> RunnableConfig:
-    """Each conversation has a database of its own, in which /compact starts a new thread."""
+    """Returns the model's thread in this conversation's database. /compact starts a new one."""
     compactions = turn.transcript.events.count(Compacted())
     return {"configurable": {"thread_id": f"conversation{compactions or ''}"}}
 
@@ -172,7 +169,7 @@ async def _history(agent: Agent, turn: Turn) -> list[AnyMessage]:
 def _opening(message: Message, turn: Turn, *, remembers: bool) -> list[AnyMessage]:
     briefing = brief_message(message, turn.transcript.reports_since_last_reply())
     digest = "" if remembers else brief_earlier_turns(turn.transcript)
-    replies = [event.text for event in turn.transcript.events if isinstance(event, ReplyText)]
+    replies = [event.text for event in turn.transcript.events_of(ReplyText)]
     if not digest or not replies:
         return [HumanMessage(f"{digest}\n\n{briefing}" if digest else briefing)]
     # As the model's own message, the last reply cannot vouch for a figure.
@@ -181,7 +178,7 @@ def _opening(message: Message, turn: Turn, *, remembers: bool) -> list[AnyMessag
 
 
 def _said(turn: Turn) -> str:
-    """All of the replies to the present message."""
+    """Returns all of the replies to the present message."""
     replies: list[str] = []
     for event in turn.transcript.events:
         if isinstance(event, UserSaid):

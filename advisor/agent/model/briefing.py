@@ -56,13 +56,13 @@ def brief_message(message: Message, unseen: list[Report]) -> str:
 
 
 def brief_constraints(transcript: Transcript) -> str:
-    """Sent with every request, so that they outlast the turns in which they were said."""
+    """Returns the constraints, which go with every request so as to outlast their turns."""
     lines = [f"- {redact(each.words)}" for each in constraints_of(transcript.events)]
     return "\n".join(["The user's constraints, in their words:", *lines]) if lines else ""
 
 
 def brief_earlier_turns(transcript: Transcript) -> str:
-    """For a model that joins a conversation late, or after /compact. It costs no request."""
+    """Returns a digest for a model that joins late, or after /compact. It costs no request."""
     messages = transcript.messages()[:-1]
     if not messages:
         return ""

@@ -63,7 +63,7 @@ class Guardrails(AgentMiddleware[Any, Any, Any]):
         return response
 
     async def _send(self, request: ModelRequest[Any], handler: Handler) -> ModelResponse[Any]:
-        """Tries again with less, where the server refused something that it can do without."""
+        """Sends a request, and again with less if the server refused what it can do without."""
         while True:
             messages = _recent_turns(request.messages, self._history_chars)
             try:
@@ -83,7 +83,7 @@ class Guardrails(AgentMiddleware[Any, Any, Any]):
 
 
 def _recent_turns(messages: Sequence[AnyMessage], limit_chars: int) -> Sequence[AnyMessage]:
-    """Whole turns from the end, as many as fit, and at least the present one."""
+    """Returns as many whole turns from the end as fit, and at least the present one."""
     start, chars = len(messages), 0
     for index in reversed(range(len(messages))):
         chars += len(messages[index].text)
@@ -95,7 +95,7 @@ def _recent_turns(messages: Sequence[AnyMessage], limit_chars: int) -> Sequence[
 
 
 def _answer_abandoned_calls(messages: Sequence[AnyMessage]) -> list[AnyMessage]:
-    """A cancelled or killed turn leaves calls without results, which servers refuse."""
+    """Adds a result to each call that a cancelled turn left without one, as servers require."""
     answered = {message.tool_call_id for message in messages if isinstance(message, ToolMessage)}
     repaired: list[AnyMessage] = []
     for message in messages:

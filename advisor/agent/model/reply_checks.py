@@ -104,7 +104,7 @@ def _figures(text: str) -> Iterator[_Figure]:
 
 
 def _readings(match: re.Match[str]) -> Iterator[str]:
-    """1.500 is also fifteen hundred, to a Brazilian. A version or an address has no reading."""
+    """Yields a number's readings: 1.500 is also 1500, to a Brazilian. A version has none."""
     digits = re.sub(r"(?<!^0),(?=\d{3}(?!\d))", "", match["number"]).replace(",", ".")
     if digits.count(".") <= 1:
         yield digits
@@ -122,5 +122,5 @@ def _unit(match: re.Match[str]) -> _Unit:
 
 
 def cited_guides(reply: str) -> list[str]:
-    """Each name once, in the order of the reply."""
+    """Returns the IDs of the guides that a reply cites, each once, in order."""
     return list(dict.fromkeys(re.findall("`(.+?)`", " ".join(CITATION.findall(reply)))))

@@ -59,7 +59,7 @@ def inspect(arguments: DatasetArguments, context: Context) -> Report | NewRun:
 
 
 def _check(arguments: DatasetArguments) -> None:
-    """Before measuring, so that a race is not wasted."""
+    """Refuses bad arguments before measuring, so that a race is not wasted."""
     if "://" in arguments.path and redact(arguments.path) != arguments.path:
         raise UsageError("Leave secrets out of the URL: the usual credentials are used.")
     if arguments.race != "formats" and (arguments.scratch or arguments.write_to):

@@ -91,7 +91,7 @@ def _take_reports(intake: Intake) -> dict[str, Report]:
 
 
 def _recorded(intake: Intake) -> list[JobEvidence]:
-    """What the probe wrote. With no record, its notes still say how far the job got."""
+    """Returns the probe's evidence. With no record, its notes still say how far the job got."""
     records = [file.record for file in intake.files if file.record]
     recording = gather(records, intake.folders)
     if not records and (not recording.saw_python or intake.files or intake.failures):

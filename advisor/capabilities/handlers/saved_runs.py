@@ -76,7 +76,7 @@ def compare(arguments: CompareArguments, context: Context) -> Report:
 
 
 def _could_find_causes(report: Report, like: Report) -> bool:
-    """A run that gave no verdict, or a report of something else, rules nothing out."""
+    """Returns whether a report could show the other's causes, being judged, or alike."""
     is_judged = report.verdict not in (None, "unknown", "hang")
     is_alike = (report.command, report.verdict) == (like.command, like.verdict)
     return (is_judged and like.verdict is not None) or is_alike
@@ -198,7 +198,7 @@ def compare_scores(before: Scores, after: Scores, names: tuple[str, str]) -> Rep
 
 
 def sign_test(better: int, worse: int) -> float:
-    """How often a fair coin splits the changed cases at least this unevenly."""
+    """Returns how often a fair coin splits the changed cases at least this unevenly."""
     changed = better + worse
     as_uneven = sum(math.comb(changed, count) for count in range(min(better, worse) + 1))
     return min(2 * as_uneven / (1 << changed), 1.0)

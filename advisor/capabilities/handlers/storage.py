@@ -4,7 +4,7 @@ import os
 
 import msgspec
 
-from stoker.advisor.capabilities.base import Context, NewRun, full_path
+from stoker.advisor.capabilities.base import Context, NewRun, flag, full_path
 from stoker.advisor.capabilities.catalog.data import SizeArguments, StorageArguments
 from stoker.advisor.folders import state_folder
 from stoker.advisor.report import saved
@@ -82,7 +82,7 @@ def size(arguments: SizeArguments, context: Context) -> NewRun:
     }
     values = {name: value or measured.get(name) for name, value in given.items()}
     needed = ("gpus", "sample_bytes", "batch", "step_ms")
-    if missing := ", ".join(f"--{name.replace('_', '-')}" for name in needed if not values[name]):
+    if missing := ", ".join(flag(name) for name in needed if not values[name]):
         other_way = ", which the run did not measure" if job else ", or a measured run with --job"
         raise UsageError(f"Give {missing}{other_way}.")
     workload = msgspec.convert(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from stoker.advisor.capabilities.base import Context, NewRun
+from stoker.advisor.capabilities.base import Context, NewRun, flag
 from stoker.advisor.capabilities.catalog.data import StreamArguments
 from stoker.advisor.diagnosis.job import JobProfile
 from stoker.advisor.folders import data_folder
@@ -82,9 +82,8 @@ def _measure_service(arguments: StreamArguments, context: Context) -> Report:
     plain = StreamArguments(url=arguments.url)
     for name in arguments.__struct_fields__:
         if name not in _SERVICE_ARGUMENTS and getattr(arguments, name) != getattr(plain, name):
-            option = name.replace("_", "-")
             raise UsageError(
-                f"--{option} is for Kafka. A tf.data service takes --seconds and --job."
+                f"{flag(name)} is for Kafka. A tf.data service takes --seconds and --job."
             )
     run = saved.open_report(arguments.job, has_timed_steps) if arguments.job else None
     job = measured_job(run, arguments.job or "") if run else None

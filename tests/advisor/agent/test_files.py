@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from stoker.advisor.agent import patterns
 from stoker.advisor.agent.builtin import intent
 from stoker.advisor.agent.conversation import Conversation
 from stoker.advisor.agent.events import ToolFailed, ToolFinished, ToolStarted
@@ -110,14 +111,14 @@ async def test_tuning_is_offered_after_a_run(user, text):
     assert "need its command" in await user.say(text)
     user.conversation.transcript.add(ToolFinished(run("1"), True, True))
     await user.say(text)
-    assert user.asked == [intent.again([run("1")], TUNE).approval]
+    assert user.asked == [intent.repeat_call([run("1")], TUNE).approval]
     assert "'a b.py'" in user.asked[0]
 
 
 async def test_measure_again_means_the_latest_job_and_not_an_older_refusal(user):
     await user.say("python declined.py is slow")
     user.conversation.transcript.add(ToolFinished(run("1"), True, True))
-    latest = [intent.again([run("1")]).approval]
+    latest = [intent.repeat_call([run("1")]).approval]
     await user.say("measure again")
     assert user.asked == latest
 
@@ -136,9 +137,9 @@ def test_both_ends_of_a_long_file_are_read(encoding):
 
 def test_runs_are_compared_and_sized():
     runs = [run("1"), Report(command="gpu"), run("2")]
-    assert intent.asks_to_compare("did it help?")
-    assert intent.comparison(runs).title == "compare 1 2"
-    sized = intent.sizing("what would 64 GPUs need?", runs).arguments
+    assert intent.is_request(patterns.COMPARE, "did it help?")
+    assert intent.compare_call(runs).title == "compare 1 2"
+    sized = intent.size_call("what would 64 GPUs need?", runs).arguments
     assert (sized.gpus, sized.job) == (64, "2")
-    assert intent.applying(runs) is None
-    assert intent.sizing("my 8 GPUs are idle", runs) is None
+    assert intent.apply_call(runs) is None
+    assert intent.size_call("my 8 GPUs are idle", runs) is None

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from stoker.advisor.agent.constraints import read_limits
+from stoker.advisor.agent.constraints import read_constraints
 from stoker.tools.datasets import conversion, store, survey
 from stoker.tools.datasets.recognition import recognise
 from support.datasets import (
@@ -140,7 +140,7 @@ def test_small_files_and_a_listing_that_is_cut_short(tmp_path, monkeypatch):
     report = inspected(tmp_path)
     assert causes(report) == ["small_files"]
     assert (report.dataset.samples, report.dataset.total_bytes) == (1200, 1200 * len(content))
-    [no_converting] = read_limits("we can't change the format").set
+    [no_converting] = read_constraints("we can't change the format").set
     kept = [item for item in report.plan if not no_converting.rules_out(item.action)]
     assert [item.guides for item in kept] == [["local-cache"], ["storage-latency"], ["small-files"]]
     assert {(item.basis, item.speedup) for item in report.plan} == {("guide", None)}

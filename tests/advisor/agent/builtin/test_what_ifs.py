@@ -55,10 +55,10 @@ def test_a_question_about_dali_is_answered_from_the_report():
     ],
 )
 def test_a_cluster_is_sized_from_the_figures_in_a_message(text):
-    given = intent.sizing(text, []).arguments
+    given = intent.size_call(text, []).arguments
 
     assert (given.gpus, given.sample_bytes, given.batch, given.step_ms) == (64, "150 KB", 256, 200)
-    assert intent.sizing(text.replace("200 ms", "a while"), []) is None
+    assert intent.size_call(text.replace("200 ms", "a while"), []) is None
 
 
 async def test_consent_can_come_turns_after_a_refusal_but_a_bare_yes_cannot(user):
