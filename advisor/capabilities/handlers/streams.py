@@ -19,7 +19,6 @@ from stoker.tools.datasets.extras import require
 from stoker.tools.errors import StokerError, UsageError
 from stoker.tools.evidence.kafka import ClientSetting
 from stoker.tools.streams.kafka_settings import parse_address, settings_in_code
-from stoker.tools.streams.service import measure_service
 
 _MAX_SOURCE_FILES = 50
 _SERVICE_ARGUMENTS = ("url", "seconds", "job")
@@ -79,6 +78,8 @@ def _load_job(name: str) -> tuple[ConsumingJob, list[ClientSetting]]:
 
 
 def _measure_service(arguments: StreamArguments, context: Context) -> Report:
+    from stoker.tools.streams.service import measure_service  # gRPC is slow to import
+
     plain = StreamArguments(url=arguments.url)
     for name in arguments.__struct_fields__:
         if name not in _SERVICE_ARGUMENTS and getattr(arguments, name) != getattr(plain, name):
