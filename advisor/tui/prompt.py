@@ -1,4 +1,4 @@
-"""The input box: several lines, history, and completion."""
+"""The input box, with its history and its menu of completions."""
 
 import asyncio
 import re
@@ -6,20 +6,23 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import ClassVar
 
+from rich.table import Table
+from rich.text import Text
 from textual import events
 from textual.binding import Binding, BindingType
-from textual.widgets import TextArea
+from textual.widgets import Static, TextArea
 
 from stoker.advisor.agent.conversation import MAX_MESSAGE_CHARS
 from stoker.advisor.agent.slash import is_slash_command
 from stoker.advisor.tui.completion import (
     NOTHING,
+    Choice,
     Completions,
     command_completions,
     path_completions,
 )
-from stoker.advisor.tui.menu import Menu
 
+_ROWS = 6
 # A network folder may never answer, and keys wait in line behind a Tab.
 _LISTING_S = 1
 # A burst of letters lists folders once.
@@ -33,6 +36,44 @@ _ORDERED_KEYS = {
     "up": "cursor_up",
     "down": "cursor_down",
 }
+
+
+class Menu(Static):
+    """The list of completions above the input box. The box keeps the keyboard."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.show(NOTHING)
+
+    @property
+    def choice(self) -> Choice:
+        return self.completions.choices[self._position]
+
+    @property
+    def takes_enter(self) -> bool:
+        return self.display and (self._position > 0 or not self.completions.is_whole)
+
+    def show(self, completions: Completions) -> None:
+        self.completions = completions
+        self._position = 0
+        self.display = bool(completions.choices)
+        if self.display:
+            self._draw()
+
+    def move(self, rows: int) -> None:
+        self._position = (self._position + rows) % len(self.completions.choices)
+        self._draw()
+
+    def _draw(self) -> None:
+        choices = self.completions.choices
+        first = max(self._position - _ROWS + 1, 0)
+        grid = Table.grid(padding=(0, 2))
+        for position, choice in enumerate(choices[first : first + _ROWS], first):
+            mark, style = (">", "bold reverse") if position == self._position else (" ", "")
+            label = Text.assemble(f"{mark} ", (choice.label, style), overflow="fold")
+            grid.add_row(label, Text(choice.note, "dim", no_wrap=True, overflow="ellipsis"))
+        self.border_title = f"{self._position + 1} of {len(choices)} · Tab takes it · Esc closes"
+        self.update(grid)
 
 
 class Prompt(TextArea):
@@ -135,7 +176,7 @@ class Prompt(TextArea):
             await self.app.run_action("focus_approval")
 
     def _offer(self) -> None:
-        """Only typing opens the menu: a paste or a recalled message is sent as it is."""
+        """Opens the menu. Only typing does: a paste or a recalled message is sent as it is."""
         self._offered_at = self.selection
         commands = command_completions(self.text) if self.cursor_at_end_of_text else NOTHING
         if commands.choices or "@" not in self._before_cursor():
@@ -158,7 +199,7 @@ class Prompt(TextArea):
         return self.document[row][:column]
 
     def _menu_is_current(self) -> bool:
-        """Paths are listed in the background, so the menu may be a few letters behind."""
+        """Returns whether the menu, which is filled in the background, has kept up with typing."""
         return self._menu.display and self._menu.completions.line == self._before_cursor()
 
     def _take_choice(self) -> None:
@@ -203,6 +244,6 @@ class Prompt(TextArea):
 
 
 def safe_input(text: str) -> str:
-    """A TextArea passes escape sequences on to the terminal. Pasted logs are full of them."""
+    """Removes the escape sequences of a pasted log, which a TextArea passes to the terminal."""
     text = re.sub(r"\r\n?", "\n", re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text))
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text)

@@ -11,11 +11,10 @@ from typing import NamedTuple
 from msgspec import structs
 
 from stoker.advisor.agent import events
-from stoker.advisor.agent.answers import MAX_WORDS
-from stoker.advisor.agent.briefing import brief_report
-from stoker.advisor.agent.citations import cited_guides
+from stoker.advisor.agent.builtin.answers import MAX_WORDS
 from stoker.advisor.agent.conversation import Conversation
-from stoker.advisor.agent.figures import unsupported_figures
+from stoker.advisor.agent.model.briefing import brief_report
+from stoker.advisor.agent.model.reply_checks import cited_guides, unsupported_figures
 from stoker.advisor.agent.phrases import language_of
 from stoker.advisor.agent.transcript import Transcript
 from stoker.advisor.capabilities.base import Context

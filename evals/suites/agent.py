@@ -10,8 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from stoker.advisor.agent import events
-from stoker.advisor.agent.attachments import read_attachments
-from stoker.advisor.agent.figures import unsupported_figures
+from stoker.advisor.agent.messages import read_attachments
+from stoker.advisor.agent.model.reply_checks import unsupported_figures
 from stoker.advisor.agent.phrases import language_of
 from stoker.advisor.capabilities.base import Context
 from stoker.advisor.config import ModelSettings, load_model_settings

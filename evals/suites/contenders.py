@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
-from stoker.advisor.agent.answers import MAX_WORDS
-from stoker.advisor.agent.turn import POLL_S, ToolError
+from stoker.advisor.agent.builtin.answers import MAX_WORDS
+from stoker.advisor.agent.turn import ToolError
 from stoker.advisor.capabilities.base import Progress
+from stoker.advisor.capabilities.invoke import POLL_S
 from stoker.advisor.config import ModelSettings, load_model_settings, team_guides_folder
 from stoker.advisor.redaction import redact
 from stoker.evals.suite import Case, Options, Outcome, Suite
@@ -77,7 +78,7 @@ def raise_unless_advisors_fault(failure: Exception | None) -> None:
 
 def complete(model: ModelSettings, system: str, text: str, cancelled: threading.Event) -> str:
     """Returns the model's reply to one request, without Stoker's prompt, tools or guides."""
-    from stoker.advisor.agent.failures import explain_failure  # slow to import
+    from stoker.advisor.agent.model.guardrails import explain_failure  # slow to import
 
     async def until_cancelled() -> str:
         request = asyncio.create_task(_request(model, system, redact(text)))
@@ -94,7 +95,7 @@ def complete(model: ModelSettings, system: str, text: str, cancelled: threading.
 async def _request(model: ModelSettings, system: str, text: str) -> str:
     import openai
 
-    from stoker.advisor.agent.model import REQUEST_TIMEOUT_S
+    from stoker.advisor.agent.model.advisor import REQUEST_TIMEOUT_S
 
     effort = {"reasoning_effort": model.reasoning_effort} if model.reasoning_effort else None
     async with openai.AsyncOpenAI(

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from stoker.advisor.agent.answers import MAX_WORDS
+from stoker.advisor.agent.builtin.answers import MAX_WORDS
 from stoker.evals.suite import read_lines
 from stoker.evals.suites.advice import BUNDLED, Question, grade
 from stoker.evals.suites.contenders import GENERIC_ADVICE
