@@ -92,7 +92,9 @@ def or_missing(spell: Callable[[float], str], value: float | None) -> str:
 
 
 def counted(count: float, noun: str) -> str:
-    ending = "" if round(count, 1) == 1 else "es" if noun.endswith(("ch", "ss", "x")) else "s"
+    ending = (
+        "" if round(count, 1) == 1 else "es" if noun.endswith(("tch", "nch", "ss", "x")) else "s"
+    )
     return f"{round(count, 1):,.15g} {noun}{ending}"
 
 

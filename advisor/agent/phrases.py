@@ -65,6 +65,12 @@ NOTHING_TO_TUNE = Phrase(
     "O ajuste inicia o treino várias vezes, então preciso do comando, como em "
     "`otimize python train.py`.",
 )
+NOTHING_TO_PROVE_ON = Phrase(
+    "A proof starts the job several times, so I need its command too, as in "
+    "`prove fix.patch on python train.py`.",
+    "A prova inicia o treino várias vezes, então preciso também do comando, como em "
+    "`prove fix.patch em python train.py`.",
+)
 NOTHING_TO_COMPARE = Phrase(
     'That takes two measurements: make the change, then say "measure again". '
     "`/compare BEFORE AFTER` takes any two saved runs.",

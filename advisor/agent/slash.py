@@ -13,7 +13,7 @@ from stoker.advisor.agent import events
 from stoker.advisor.agent.constraints import constraints_of
 from stoker.advisor.agent.transcript import Transcript
 from stoker.advisor.agent.turn import Turn
-from stoker.advisor.capabilities.arguments import add_arguments, values_from
+from stoker.advisor.capabilities.arguments import add_arguments, arranged, values_from
 from stoker.advisor.capabilities.base import Capability
 from stoker.advisor.capabilities.catalog import CAPABILITIES
 from stoker.advisor.capabilities.invoke import Call
@@ -56,6 +56,7 @@ class _Parser(argparse.ArgumentParser):
 
     def synopsis(self) -> str:
         words = self.format_usage().split()[1:]
+        words += ["--", "..."] if "--command" in self._option_string_actions else []
         return " ".join([*words[:-1], "COMMAND..."] if words[-1] == "..." else words)
 
 
@@ -89,7 +90,8 @@ def parse_chat_command(text: str) -> tuple[str, str] | None:
 def parse_slash_command(text: str) -> Call:
     for capability in CAPABILITIES:
         if match := re.fullmatch(rf"/{capability.name}(\s.*)?", text, re.DOTALL):
-            parsed = _parser(capability).parse_args(_split(match[1] or "", capability))
+            words = arranged(capability, _split(match[1] or "", capability))
+            parsed = _parser(capability).parse_args(words)
             return Call.parse(capability, values_from(capability, vars(parsed)))
     raise UsageError(f"There is no command {text.split()[0]}. /help lists them.")
 

@@ -2,7 +2,7 @@
 
 import argparse
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, get_args, get_origin
 
@@ -14,6 +14,10 @@ from stoker.advisor.capabilities.base import Capability, flag
 
 def add_arguments(parser: argparse.ArgumentParser, capability: Capability[Any]) -> None:
     for field in msgspec.structs.fields(capability.arguments):
+        if field.name == "command" and _leading_field(capability):
+            # `arranged` puts it here, or it would take in the options after the leading word.
+            parser.add_argument("--command", default="", type=shlex.split, help=argparse.SUPPRESS)
+            continue
         options: dict[str, Any] = {"help": description(field, field.default).replace("%", "%%")}
         if field.default is False:
             options["action"] = "store_true"
@@ -21,8 +25,31 @@ def add_arguments(parser: argparse.ArgumentParser, capability: Capability[Any]) 
             options["metavar"] = _metavar(field)
         if field.required:
             parser.add_argument(field.name, nargs=_word_count(field), **options)
+        elif field == _leading_field(capability):
+            parser.add_argument(field.name, nargs="?", **options)
         else:
-            parser.add_argument(flag(field.name), default=argparse.SUPPRESS, **options)
+            parser.add_argument(_flag(field), dest=field.name, default=argparse.SUPPRESS, **options)
+
+
+def arranged(capability: Capability[Any], words: Sequence[str]) -> list[str]:
+    """Returns the words as argparse needs them, for a capability with a word before its command."""
+    if not _leading_field(capability):
+        return list(words)
+    end = words.index("--") if "--" in words else len(words)
+    own = [*words[:end], f"--command={shlex.join(words[end + 1 :])}"]
+    # The value of such an option is itself a flag.
+    for name in {_extra(field, "flag") for field in msgspec.structs.fields(capability.arguments)}:
+        if name in own[:-2]:
+            at = own.index(name)
+            own[at : at + 2] = [f"{name}={own[at + 1]}"]
+    return own
+
+
+def usage(capability: Capability[Any]) -> str | None:
+    """Returns the usage of a capability that takes a job's command."""
+    leading = f"[{_metavar(field)}] " if (field := _leading_field(capability)) else ""
+    has_command = "command" in capability.arguments.__struct_fields__
+    return f"%(prog)s [options] {leading}-- COMMAND..." if has_command else None
 
 
 def values_from(capability: Capability[Any], parsed: Mapping[str, Any]) -> dict[str, Any]:
@@ -60,15 +87,24 @@ def parameters(capability: Capability[Any]) -> dict[str, Any]:
 
 def label(field: FieldInfo) -> str:
     """Returns an argument as help lists it: PID, --steps N or --apply."""
-    if field.required:
+    if field.required or _extra(field, "words"):
         return _metavar(field)
-    return flag(field.name) + ("" if field.default is False else f" {_metavar(field)}")
+    return _flag(field) + ("" if field.default is False else f" {_metavar(field)}")
 
 
 def description(field: FieldInfo, default: object) -> str:
     text = "".join(meta.description or "" for meta in _metas(field))
     is_worth_saying = not (field.required or default is None or default is False)
     return f"{text} (default: {default})" if is_worth_saying else text
+
+
+def _flag(field: FieldInfo) -> str:
+    return _extra(field, "flag") or flag(field.name)
+
+
+def _leading_field(capability: Capability[Any]) -> FieldInfo | None:
+    fields = msgspec.structs.fields(capability.arguments)
+    return next((field for field in fields if _extra(field, "words") == "before_command"), None)
 
 
 def _metavar(field: FieldInfo) -> str:

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from stoker.advisor.capabilities.arguments import add_arguments
+from stoker.advisor.capabilities.arguments import add_arguments, arranged, usage
 from stoker.advisor.capabilities.catalog import CAPABILITIES
 from stoker.advisor.report.text import printable
 from stoker.tools.errors import StokerError, UsageError
@@ -51,7 +51,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = build_parser()
+    parser, argv = build_parser(), sys.argv[1:] if argv is None else argv
+    if named := next((each for each in CAPABILITIES if each.name in argv[:1]), None):
+        argv = [named.name, *arranged(named, argv[1:])]
     options, extra = parser.parse_known_args(argv)
     takes_patterns = options.capability and options.capability.takes_pattern
     if extra and takes_patterns and all(map(os.path.lexists, extra)):
@@ -109,8 +111,7 @@ def build_parser() -> argparse.ArgumentParser:
         command = _add_command(siblings, name, capability.summary, capability.wraps_job)
         command.set_defaults(capability=capability)
         add_arguments(command, capability)
-        if "command" in capability.arguments.__struct_fields__:
-            command.usage = "%(prog)s [options] -- COMMAND..."
+        command.usage = usage(capability)
     return parser
 
 

@@ -155,11 +155,11 @@ def open_report(name: str, last_that: Callable[[Report], object] | None = None) 
 
 
 def proven_diff(report: Report) -> tuple[Path, str]:
-    """Returns the folder in which a tuning's diff applies, and the diff. Raises if it has none."""
+    """Returns the folder in which a proven diff applies, and the diff. Raises if it has none."""
     if (diff := tuned_diff(report)) and report.job:
         return Path(report.job.cwd), diff
-    if report.command == "tune":
-        raise StokerError(f"Tuning {report.id} gave no diff. To see why: stoker show {report.id}")
+    if report.command in ("tune", "prove"):
+        raise StokerError(f"Run {report.id} gave no diff. To see why: stoker show {report.id}")
     # It is named and not applied, as it may be old, or of another job.
     tuning = newest(lambda each: each.command == "tune")
     way = "Get one: stoker tune -- COMMAND"
@@ -170,7 +170,14 @@ def proven_diff(report: Report) -> tuple[Path, str]:
 
 def tuned_diff(report: Report) -> str | None:
     """Returns the diff that `stoker apply` would write, if there is one."""
-    return report.plan[0].diff if report.command == "tune" and report.plan else None
+    is_proven = report.command in ("tune", "prove") and report.plan
+    return report.plan[0].diff if is_proven and report.plan[0].basis == "measured" else None
+
+
+def has_pending_diff(report: Report) -> bool:
+    """Returns whether a saved run holds a proven diff that it did not write itself."""
+    is_written = report.tuning and report.tuning.changed_files
+    return bool(report.id and tuned_diff(report) and not is_written)
 
 
 def read_evidence(folder: Path) -> JobEvidence:

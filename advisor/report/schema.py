@@ -10,7 +10,7 @@ from stoker.advisor.report.scores import Scores
 from stoker.advisor.report.storage import Sizing, Storage
 from stoker.advisor.report.stream import Stream
 from stoker.advisor.report.trace import Trace
-from stoker.advisor.report.tuning import Tuning
+from stoker.advisor.report.tuning import Proof, Tuning
 from stoker.tools.evidence.readings import Readings
 
 FORMAT = 1
@@ -109,6 +109,8 @@ class PlanItem(Struct, frozen=True, kw_only=True):
     same_data: Literal["verified", "failed", "unknown"] = "unknown"
     risk: str | None = None
     diff: str | None = None
+    # The job's command with the fix in it, where that is a flag, an override or a variable.
+    command: str | None = None
     # Python to start from, where the change is too large for a diff.
     code: str | None = None
     guides: list[str] = []
@@ -271,6 +273,7 @@ class Report(Struct, frozen=True, kw_only=True):
     not_advised: list[NotAdvised] = []
     ceiling_ms: float | None = None
     tuning: Tuning | None = None
+    proof: Proof | None = None
     predictions: Predictions | None = None
     comparison: Comparison | None = None
     # The first steps past warm-up.

@@ -1,10 +1,14 @@
-"""The report's `tuning` section."""
+"""The report's `tuning` and `proof` sections."""
 
 from typing import Literal
 
 from msgspec import Struct
 
 Result = Literal["improved", "at_ceiling", "no_gain", "inconclusive"]
+ProofResult = Literal["improved", "no_gain", "slower", "changes_data", "failed", "inconclusive"]
+DataVerdict = Literal["identical", "equivalent", "different", "unknown"]
+# `distribution` is other draws that could only be compared statistically.
+Variation = Literal["rounding", "order", "draws", "distribution"]
 Stage = Literal["ceiling", "search", "confirm"]
 
 
@@ -41,3 +45,50 @@ class Tuning(Struct, frozen=True, kw_only=True):
     # What the gain needs that the diff does not do, such as a flag.
     outside_the_diff: list[str] = []
     changed_files: list[str] = []
+
+
+class Difference(Struct, frozen=True, kw_only=True):
+    """Where a change first feeds the model something else. Steps and epochs count from 1."""
+
+    step: int
+    epoch: int | None
+    rank: int
+    # The job's own name for the tensor. None where one side has no such step.
+    field: str | None
+    # About how far the first such sample lies from the baseline's, as a share of its norm.
+    size: float | None
+    samples: int | None
+    detail: str
+    # PNG thumbnails of that sample, if it is an image.
+    baseline_picture: bytes | None = None
+    patched_picture: bytes | None = None
+
+
+class Proof(Struct, frozen=True, kw_only=True):
+    result: ProofResult
+    # Why the result is `failed`, `inconclusive` or `changes_data`.
+    reason: str | None = None
+    data: DataVerdict = "unknown"
+    # In which ways `equivalent` data differs.
+    differs_by: list[Variation] = []
+    # For each rank. A batch is what one backward pass trains on.
+    batches_compared: int = 0
+    epochs_compared: int | None = None
+    # Set where an epoch was too long to wait for. This many of its batches were then drawn twice.
+    epoch_cut_after: int | None = None
+    fields: list[str] = []
+    first_difference: Difference | None = None
+    baseline_ms: float | None = None
+    patched_ms: float | None = None
+    # The interval is at 95%. These four are of later epochs where `first_epoch_speedup` is set.
+    speedup: float | None = None
+    speedup_interval: tuple[float, float] | None = None
+    first_epoch_speedup: float | None = None
+    # Over the batches that were compared, and before the first of them.
+    memory_added_bytes: int | None = None
+    start_added_s: float | None = None
+    # The diagnosis of the changed job.
+    next_limit: str | None = None
+    trials: list[Trial] = []
+    launches: int = 0
+    seconds: float = 0

@@ -16,7 +16,7 @@ from textual.widgets import Footer, OptionList, Static
 from textual.widgets.option_list import Option
 
 from stoker.advisor.agent.transcript import Transcript
-from stoker.advisor.capabilities.catalog.tuning import TUNE
+from stoker.advisor.report.saved import has_pending_diff
 from stoker.advisor.report.schema import Report
 from stoker.advisor.report.text import printable
 from stoker.advisor.tui.tool_card import headline
@@ -57,9 +57,7 @@ class PlanScreen(ModalScreen[bool]):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         report = self._report
         if action == "apply":
-            is_pending = report.tuning is not None and not report.tuning.changed_files
-            is_saved_tuning = report.command == TUNE.name and report.id is not None
-            return is_pending and is_saved_tuning and bool(report.plan[0].diff)
+            return has_pending_diff(report)
         if action == "copy_code":
             return self._diff is None and self._code is not None
         return action != "copy_diff" or self._diff is not None

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -21,9 +21,12 @@ PASSES_ON = re.compile(
 class JobSource:
     """Raises OSError, SyntaxError or ValueError if one of the job's files cannot be read."""
 
-    def __init__(self, state: SharedState) -> None:
+    def __init__(self, state: SharedState, changed: Mapping[Path, bytes | None]) -> None:
         self._state = state
-        self._files = {ast.parse(Path(file).read_bytes()): file for file in state.files}
+        self._files = {
+            ast.parse(changed.get(Path(file).resolve()) or Path(file).read_bytes()): file
+            for file in state.files
+        }
         self._nodes = [node for tree in self._files for node in ast.walk(tree)]
         self._parents = {part: node for node in self._nodes for part in ast.iter_child_nodes(node)}
         self._defined: dict[str, list[ast.FunctionDef]] = {}

@@ -1,64 +1,91 @@
-"""Says how to set a value that the code takes from a flag, the environment or a config file."""
+"""Finds the flag, override, variable or config line from which the code takes a value."""
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import libcst as cst
 
-from stoker.advisor.tuning.sources import Source, argument, name_of
+from stoker.advisor.tuning.editing import Source, argument, name_of
+from stoker.tools.job.command import Command
 
 _VARIABLE = re.compile(r"""(?:environ(?:\.get\(|\[)|getenv\()\s*["'](\w+)""")
-_LAST_KEY = re.compile(r"""(?:\.get\(|\[)\s*["']([\w-]+)["'][^.\[]*$|\.(\w+)\)*$|^(\w+)$""")
+_KEY = re.compile(r"""(?:\.get\(|\[)\s*["']([\w-]+)["']|(\w+)(?![\w(]|["'])""")
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg")
+# Runs leave copies of their config here, which nothing reads again.
+_OUTPUT_FOLDER = re.compile(r"(^|/)(\.\w+|outputs?|multirun|\w*logs|runs|wandb)/")
 _MAX_CONFIG_BYTES = 1_000_000
 _MAX_CONFIG_FILES = 200
 
 
-def how_to_set(
-    given: cst.BaseExpression,
-    code: str,
-    value: int | bool,
-    sources: Iterable[Source],
-    words: Sequence[str],
-    cwd: Path,
-) -> str | None:
-    """`code` spells the expression `given`; `words` are the job's command."""
+class Origin(NamedTuple):
+    """How to give a value. With nothing but a sentence, it is left to the user."""
+
+    sentence: str
+    words: tuple[str, ...] = ()
+    variable: str | None = None
+    line: "ConfigLine | None" = None
+
+
+class ConfigLine(NamedTuple):
+    path: Path
+    number: int
+    # The keys or sections around it, and the place of its value in the line.
+    parents: list[str]
+    span: tuple[int, int]
+    value: str
+
+    def spelled(self, value: int | bool) -> str:
+        return str(value) if self.value.istitle() else str(value).lower()
+
+
+def keys_of(given: cst.BaseExpression, code: str) -> list[str]:
+    """Returns the names along a lookup, such as cfg, data and workers. None if it is computed."""
     while isinstance(given, cst.Call) and name_of(given) == "int" and len(given.args) == 1:
         given = given.args[0].value
     is_lookup = isinstance(given, cst.Call) and name_of(given) in ("get", "getenv")
     if not (is_lookup or isinstance(given, cst.Name | cst.Attribute | cst.Subscript)):
-        return None  # computed, so no one flag equals it
+        return []
     if match := _VARIABLE.search(code):
-        return f"Set {match[1]}={value} in the job's environment."
-    match = _LAST_KEY.search(code)
-    if not match:
-        return None
-    key = match[1] or match[2] or match[3]
-    sources = list(sources)
-    for source in sources:
-        if flag := _flag(source, key):
-            name, is_switch = flag
-            if not is_switch:
-                return f"Pass {name} {value} to the job."
-            return f"{'Leave out' if name in words else 'Pass'} {name}."
-    for word in words:
-        if match := re.fullmatch(rf"(\+*(?:[\w.]+\.)?{re.escape(key)})=.*", word):
-            return f"Pass {match[1]}={value} to the job."
-    named = [cwd / word.rpartition("=")[2] for word in words]
-    quoted = re.findall(r"""["']([^"'\n]+\.\w+)["']""", "\n".join(each.text for each in sources))
-    nearby = islice(cwd.glob("conf*/**/*"), _MAX_CONFIG_FILES)
-    for paths in (named, [cwd / name for name in quoted], [*cwd.glob("*"), *nearby]):
-        if places := _config_lines(paths, key, cwd):
-            return f"Set {key} to {str(value).lower()} in {' or '.join(places[:3])}."
-    return None
+        return ["$", match[1]]
+    return [quoted or bare for quoted, bare in _KEY.findall(code.partition(",")[0])]
+
+
+def find_origin(
+    keys: Sequence[str], now: object, value: int | bool, sources: Sequence[Source], command: Command
+) -> Origin | None:
+    """Returns where the last of the keys gets its value, which is `now`."""
+    key, words = keys[-1], command.words
+    if keys[0] == "$":
+        return Origin(f"Set {key}={value} in the job's environment.", variable=key)
+    if flag := next(filter(None, (_flag(source, key) for source in sources)), None):
+        name, is_switch = flag
+        if not is_switch:
+            return Origin(f"Pass {name} {value} to the job.", (name, str(value)))
+        return Origin(f"Leave out {name}.") if name in words else Origin(f"Pass {name}.", (name,))
+    for word, following in zip(words, [*words[1:], ""], strict=True):
+        name = rf"[+-]*(?:[\w.]+\.)?{re.escape(key).replace('_', '[-_]')}"
+        if match := re.fullmatch(rf"({name})=.*", word):
+            return Origin(f"Pass {match[1]}={value} to the job.", (f"{match[1]}={value}",))
+        if re.fullmatch(name, word) and word[0] == "-" and following.lower() == str(now).lower():
+            return Origin(f"Pass {word} {value} to the job.", (word, str(value)))
+    lines = _config_lines(keys, now, sources, command)
+    places = [f"{os.path.relpath(each.path, command.cwd)}:{each.number}" for each in lines]
+    sentence = f"Set {key} to {str(value).lower()} in {' or '.join(places[:3])}."
+    if len(lines) == 1 and lines[0].path.resolve().is_relative_to(command.cwd.resolve()):
+        return Origin(sentence, line=lines[0])
+    if keys[1:] and keys[0] != "self" and any("hydra.main" in each.text for each in sources):
+        override = f"{'.'.join(keys[1:])}={str(value).lower()}"
+        return Origin(f"Pass {override} to the job.", (override,))
+    return Origin(sentence) if lines else None
 
 
 def _flag(source: Source, key: str) -> tuple[str, bool] | None:
-    """The argparse or click option that fills `key`, and whether it takes no value."""
+    """Returns the argparse or click option that fills `key`, and whether it takes no value."""
     for call in source.calls():
         if name_of(call) not in ("add_argument", "option"):
             continue
@@ -75,13 +102,44 @@ def _text(node: cst.CSTNode | None) -> str:
     return str(node.evaluated_value) if isinstance(node, cst.SimpleString) else ""
 
 
-def _config_lines(paths: Iterable[Path], key: str, cwd: Path) -> list[str]:
-    setting = re.compile(rf"""(^|[\s{{,])["']?{re.escape(key)}["']?\s*[:=]""")
-    places = []
+def _config_lines(
+    keys: Sequence[str], now: object, sources: Sequence[Source], command: Command
+) -> list[ConfigLine]:
+    """Returns the likeliest lines: in the command's files, or the code's, or else those nearby."""
+    cwd = command.cwd
+    named = [cwd / word.rpartition("=")[2] for word in command.words]
+    quoted = re.findall(r"""["']([^"'\n]+\.\w+)["']""", "\n".join(each.text for each in sources))
+    nearby = [*cwd.glob("*"), *islice(cwd.glob("conf*/**/*"), _MAX_CONFIG_FILES)]
+    nearby = [each for each in nearby if not _OUTPUT_FOLDER.search(str(each.relative_to(cwd)))]
+    for paths in (named, [cwd / name for name in quoted], nearby):
+        lines = [
+            each
+            for each in _lines_with(keys[-1], paths)
+            if now is None or each.value.lower() == str(now).lower()
+        ]
+        for is_likelier in (
+            lambda line: set(line.parents) & set(keys[:-1]),
+            lambda line: any("train" in parent for parent in line.parents),
+        ):
+            lines = list(filter(is_likelier, lines)) or lines
+        if lines:
+            return lines
+    return []
+
+
+def _lines_with(key: str, paths: Iterable[Path]) -> Iterator[ConfigLine]:
+    setting = re.compile(rf"""^[^#]*?(?<![\w.$-]){re.escape(key)}["']?\s*[:=]\s*(\w+)""")
     for path in dict.fromkeys(path for path in paths if path.suffix in _CONFIG_SUFFIXES):
-        with suppress(OSError):
-            if path.stat().st_size <= _MAX_CONFIG_BYTES:
-                lines = enumerate(path.read_text(errors="replace").splitlines(), 1)
-                name = os.path.relpath(path, cwd)
-                places += [f"{name}:{n}" for n, line in lines if setting.search(line)]
-    return places
+        with suppress(OSError, UnicodeDecodeError):
+            if path.stat().st_size > _MAX_CONFIG_BYTES:
+                continue
+            parents: dict[int, str] = {}
+            for number, line in enumerate(path.read_bytes().decode().split("\n"), 1):
+                # A section of TOML or INI stands above any indented key.
+                depth = -1 if line.startswith("[") else len(line) - len(line.lstrip())
+                if name := re.match(r"""[\s{\["']*([\w.-]+)""", line):
+                    parents = {at: each for at, each in parents.items() if at < depth}
+                    if match := setting.match(line):
+                        around = ".".join(parents.values()).split(".")
+                        yield ConfigLine(path, number, around, match.span(1), match[1])
+                    parents[depth] = name[1]

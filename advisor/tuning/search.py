@@ -7,13 +7,12 @@ from stoker.advisor.diagnosis.cores import Cores
 from stoker.advisor.diagnosis.libraries import dataloader
 from stoker.advisor.diagnosis.pipeline import Pipeline
 from stoker.advisor.judging.fixes import worker_needs
-from stoker.advisor.tuning.bench import Bench, pooled
-from stoker.advisor.tuning.setups import Setup
+from stoker.advisor.proving.gain import LEAST_GAIN_SHARE
+from stoker.advisor.tuning.settings import TrialSettings
 from stoker.advisor.tuning.timing import Timing
+from stoker.advisor.tuning.trial_runner import TrialRunner, pooled
 
 CEILING_SHARE = 0.05
-# Smaller differences are not worth a change, however sure.
-LEAST_GAIN_SHARE = 0.03
 
 _WORKER_COUNTS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _MAX_NOISE_SHARE = 0.06
@@ -24,7 +23,7 @@ _CHEAP_SHARE = 0.3
 class Search:
     def __init__(
         self,
-        bench: Bench,
+        runner: TrialRunner,
         pipeline: Pipeline,
         cores: Cores,
         causes: Collection[str],
@@ -33,8 +32,8 @@ class Search:
         has_time: Callable[[], bool],
     ) -> None:
         self.was_cut_short = False
-        self._bench = bench
-        self._baseline = bench.baseline
+        self._runner = runner
+        self._baseline = runner.baseline
         self._pipeline = pipeline
         self._cores = cores
         self._causes = causes
@@ -43,7 +42,7 @@ class Search:
         self._has_time = has_time
         self._allowed_counts = range(max(_WORKER_COUNTS) + 1)
 
-    def run(self) -> Setup:
+    def run(self) -> TrialSettings:
         # Each trial of a stream is a launch, and most streams fail this.
         while self._pipeline.loader.iterable and not self._keeps_samples(self._start()):
             pass
@@ -52,23 +51,27 @@ class Search:
             self._explore(self._start())
         return winner
 
+    def best_so_far(self) -> TrialSettings:
+        """Returns the best settings yet, whose samples may not have been checked."""
+        return self._cheapest() if self._baseline in self._runner.timed_settings else self._baseline
+
     @property
     def has_short_epochs(self) -> bool:
-        epoch_s = (self._bench.pass_batches or math.inf) * self._pipeline.rest_s
+        epoch_s = (self._runner.pass_batches or math.inf) * self._pipeline.rest_s
         return epoch_s < _SHORT_EPOCH_S or "worker_startup" in self._causes
 
-    def _keeps_samples(self, setup: Setup) -> bool:
-        """If not, it narrows the worker counts that are left to try."""
+    def _keeps_samples(self, setup: TrialSettings) -> bool:
+        """Returns whether the settings are safe for the data. If not, fewer counts are left."""
         if setup == self._baseline:
             return True
-        count, found = setup.num_workers, self._bench.same_data(setup)
+        count, found = setup.num_workers, self._runner.same_data(setup)
         if found.status == "verified":
             return True
         self._allowed_counts = range(1, count // 2 + 1 if found.fewer_may_pass else 1)
         # With as many workers as before, it is no worse than before.
         return count == self._baseline.num_workers
 
-    def _start(self) -> Setup:
+    def _start(self) -> TrialSettings:
         count = self._baseline.num_workers
         if "worker_overhead" in self._causes and self._pipeline.fetch_s < self._pipeline.wait_s:
             count = 0
@@ -77,22 +80,22 @@ class Search:
         count = min(self._counts(), key=lambda each: (abs(each - count), -each))
         setup = self._baseline.but(num_workers=count)
         # Without persistence, short epochs would make more workers look worse than they are.
-        if self.has_short_epochs and not self._bench.between_epochs:
+        if self.has_short_epochs and not self._runner.between_epochs:
             setup = setup.but(persistent_workers=True)
-        while self._bench.room.why_not(setup) and setup.num_workers > self._baseline.num_workers:
-            self._bench.timing_of(setup)  # records why it was skipped
+        while self._runner.room.why_not(setup) and setup.num_workers > self._baseline.num_workers:
+            self._runner.timing_of(setup)  # records why it was skipped
             setup = setup.but(num_workers=max(n for n in self._counts() if n < setup.num_workers))
         return setup
 
     def _counts(self) -> list[int]:
-        """Workers that wait for storage need no core meanwhile."""
+        """Returns the worker counts to try. Workers that wait for storage need no core."""
         most = 2 * self._cores.for_rank / max(1 - self._pipeline.fetch.blocked_share, 0.01)
         counts = {count for count in _WORKER_COUNTS if count <= max(most, 2)}
         counts.intersection_update(self._allowed_counts)
         now = self._baseline.num_workers
         return sorted(n for n in counts | {now} if self._fixed.isdisjoint(worker_needs(now, n)))
 
-    def _explore(self, start: Setup) -> None:
+    def _explore(self, start: TrialSettings) -> None:
         best = start if self._timing(start) else self._baseline
         # Batches may cost less to make than to pass on.
         known = self._timing(best)
@@ -104,7 +107,7 @@ class Search:
         if "thread_oversubscription" in self._causes and best.num_workers:
             best = self._better(best, best.but(pool_threads=1))
         best = self._climb(best)
-        if self._bench.start_shares.get(best, 0) > LEAST_GAIN_SHARE:
+        if self._runner.start_shares.get(best, 0) > LEAST_GAIN_SHARE:
             best = self._better(best, best.but(persistent_workers=True))
         if self._pipeline.rank.trainer.uses_cuda:
             best = self._better(best, best.but(pin_memory=not best.pin_memory))
@@ -117,21 +120,21 @@ class Search:
             if name != "num_workers":
                 best = self._as_good(best, best.but(**{name: getattr(self._baseline, name)}))
 
-    def _climb(self, best: Setup) -> Setup:
+    def _climb(self, best: TrialSettings) -> TrialSettings:
         for count in (count for count in self._counts() if count > best.num_workers):
             tried = best.but(num_workers=count)
             if (best := self._better(best, tried)) != tried:
                 break
         return best
 
-    def _deepen(self, best: Setup) -> Setup:
+    def _deepen(self, best: TrialSettings) -> TrialSettings:
         for _ in range(3):
             tried = best.but(prefetch_factor=2 * best.prefetch_factor)
             if (best := self._better(best, tried)) != tried:
                 break
         return best
 
-    def _descend(self, best: Setup) -> Setup:
+    def _descend(self, best: TrialSettings) -> TrialSettings:
         for count in [count for count in reversed(self._counts()) if count < best.num_workers]:
             tried = best.but(num_workers=count)
             # So few could not keep up even if nothing else took time.
@@ -143,28 +146,28 @@ class Search:
                 break
         return best
 
-    def _better(self, best: Setup, other: Setup) -> Setup:
+    def _better(self, best: TrialSettings, other: TrialSettings) -> TrialSettings:
         known = self._timing(best)
-        if known and self._bench.ceilings and is_at_ceiling(known, pooled(self._bench.ceilings)):
+        if known and self._runner.ceilings and is_at_ceiling(known, pooled(self._runner.ceilings)):
             return best
-        found = None if self._bench.would_go_stale(other) else self._timing(other)
+        found = None if self._runner.would_go_stale(other) else self._timing(other)
         return other if found and (not known or not _is_within_noise(known, found)) else best
 
-    def _as_good(self, best: Setup, other: Setup) -> Setup:
+    def _as_good(self, best: TrialSettings, other: TrialSettings) -> TrialSettings:
         known, found = self._timing(best), self._timing(other)
         return other if found and (not known or _is_within_noise(found, known)) else best
 
-    def _timing(self, setup: Setup) -> Timing | None:
-        if setup not in self._bench.timed_setups and not self._has_time():
+    def _timing(self, setup: TrialSettings) -> Timing | None:
+        if setup not in self._runner.timed_settings and not self._has_time():
             self.was_cut_short = True
             return None
-        return self._bench.timing_of(setup)
+        return self._runner.timing_of(setup)
 
-    def _cheapest(self) -> Setup:
+    def _cheapest(self) -> TrialSettings:
         allowed = {
             setup: found
-            for setup, found in self._bench.timed_setups.items()
-            if setup.num_workers in self._counts() and not self._bench.would_go_stale(setup)
+            for setup, found in self._runner.timed_settings.items()
+            if setup.num_workers in self._counts() and not self._runner.would_go_stale(setup)
         }
         fastest = min(allowed.values())
         near = [setup for setup, found in allowed.items() if _is_within_noise(found, fastest)]
@@ -181,6 +184,6 @@ def is_at_ceiling(found: Timing, ceiling: Timing) -> bool:
 
 
 def _is_within_noise(found: Timing, best: Timing) -> bool:
-    """True too where `found` is the faster."""
+    """Returns whether `found` is as fast as `best` within their errors, or faster."""
     noise_share = min(found.error_share + best.error_share, _MAX_NOISE_SHARE)
     return found.step_s <= best.step_s * (1 + max(noise_share, LEAST_GAIN_SHARE))

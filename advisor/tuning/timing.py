@@ -5,8 +5,8 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stoker.advisor.tuning.setups import Setup
-from stoker.tools.evidence.trials import Answer, Order, TimedStep
+from stoker.advisor.tuning.settings import TrialSettings
+from stoker.tools.evidence.trials import RankResult, TimedStep, TrialRequest
 
 _WARM_UP_STEPS = 3
 _LEAST_STEPS = 8
@@ -26,13 +26,13 @@ class Window(NamedTuple):
     whole_passes: bool
 
 
-def round_of(setup: Setup, burst: int) -> int:
+def round_of(setup: TrialSettings, burst: int) -> int:
     """Batches arrive a round of workers at a time, and some jobs draw several at once."""
     return math.lcm(setup.num_workers or 1, burst or 1)
 
 
 def plan_window(
-    setup: Setup, burst: int, seconds: float, step_s: float, pass_batches: float | None
+    setup: TrialSettings, burst: int, seconds: float, step_s: float, pass_batches: float | None
 ) -> Window:
     """The prefetch queue fills while training starts, so its batches say nothing of the pace."""
     skipped = setup.batches_in_flight + _WARM_UP_STEPS
@@ -42,7 +42,9 @@ def plan_window(
     return Window(skipped, timed, pass_batches is not None and pass_batches <= skipped + timed)
 
 
-def read_timing(answer: Answer, order: Order, each: int, restart_s: float) -> Timing | None:
+def read_timing(
+    answer: RankResult, order: TrialRequest, each: int, restart_s: float
+) -> Timing | None:
     """`restart_s` is each step's part of starting an epoch, for a window that holds no start."""
     starts = [n for n, step in enumerate(answer.steps) if n and not step.position]
     steady = [step for step in answer.steps if step.position >= order.skipped]

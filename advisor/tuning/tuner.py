@@ -1,151 +1,193 @@
-"""The course of a tuning: ceiling, search, confirmation."""
+"""The course of a tuning: rewrites of the code, then loader settings, and then the proof."""
 
-import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import Literal
 
 from stoker.advisor.diagnosis.pipeline import Pipeline
 from stoker.advisor.diagnosis.profile import JobProfile
-from stoker.advisor.report.tuning import Result
-from stoker.advisor.tuning.bench import Bench, pooled
-from stoker.advisor.tuning.confirm import LEAST_PAIRS, Gain, confirm
-from stoker.advisor.tuning.search import LEAST_GAIN_SHARE, Search, is_at_ceiling
-from stoker.advisor.tuning.setups import Setup
-from stoker.tools.evidence.trials import Answer, Target
-from stoker.tools.trials.launch import Patience
+from stoker.advisor.proving.change import Change
+from stoker.advisor.proving.gain import LEAST_GAIN_SHARE
+from stoker.advisor.proving.launcher import OutOfTime, Stopped, TrialLimits
+from stoker.advisor.proving.prover import PROOF_LAUNCHES, Prover
+from stoker.advisor.report.schema import Report
+from stoker.advisor.report.tuning import Proof, Result, Trial
+from stoker.advisor.tuning import loader_settings
+from stoker.advisor.tuning.proposal import Proposal, combined
+from stoker.advisor.tuning.search import Search, is_at_ceiling
+from stoker.advisor.tuning.settings import TrialSettings
+from stoker.advisor.tuning.trial_runner import TrialRunner, pooled
+from stoker.tools.evidence.trials import RankResult, Target
 from stoker.tools.trials.sandbox import Sandbox
-from stoker.tools.trials.session import Session
+from stoker.tools.trials.session import Patience, Session
 
 _CEILING_PAIRS = 3
 # So far above the ceiling, one pair of trials settles that there is room.
 _CLEAR_RATIO = 1.3
 _LEAST_PATIENCE_S = 15
-# Samples that were read before make a step this much shorter, or more, where something caches them.
-_CACHED_SHARE = 0.2
-_OUT_OF_TIME = "The time ran out: raise --budget."
-
-
-class Stopped(Exception):
-    """Says why the tuning cannot reach a conclusion."""
-
-
-@dataclass(frozen=True)
-class Terms:
-    deadline_s: float
-    may_reorder: bool
-    is_cancelled: Callable[[], bool]
-    say: Callable[[str], None]
-    # What the user cannot change.
-    fixed: frozenset[str] = frozenset()
+# Settings change no code, and a trial has read their samples, so less of an epoch is compared.
+_SETTINGS_EPOCH_S = 5
 
 
 @dataclass
-class Findings:
-    """What the trials showed, however far they got."""
+class SettingsSearch:
+    """What the trials of one loader's settings showed."""
 
-    bench: Bench
+    job: JobProfile
+    pipeline: Pipeline
+    runner: TrialRunner
+    winner: TrialSettings | None = None
+    wants_persistence: bool = False
+    caches: RankResult | None = None
+    was_cut_short: bool = False
+
+
+@dataclass
+class TuningResult:
+    """What a tuning showed, however far it got."""
+
     result: Result = "inconclusive"
     why_inconclusive: str = ""
-    winner: Setup | None = None
-    gains: list[Gain] = field(default_factory=list)
-    # Set where samples are cached after their first reading. `gains` are then of later epochs.
-    first_epoch: Gain | None = None
-    wants_persistence: bool = False
-    caches: Answer | None = None
-    search_was_cut_short: bool = False
+    # The best so far. It is proven only if the result is `improved`.
+    best: Proposal | None = None
+    # How much faster the best ran in the trials that chose it.
+    rough_speedup: float | None = None
+    proof: Proof | None = None
+    settings: SettingsSearch | None = None
+    trials: list[Trial] = field(default_factory=list)
+    gaps: list[str] = field(default_factory=list)
     launches: int = 0
 
 
-def try_changes(
-    sandbox: Sandbox, job: JobProfile, pipeline: Pipeline, causes: Collection[str], terms: Terms
-) -> Findings:
-    def on_poll() -> None:
-        if terms.is_cancelled():
-            raise Stopped("It was interrupted.")
-        if time.monotonic() > terms.deadline_s:
-            raise Stopped(_OUT_OF_TIME)
+class Tuner:
+    def __init__(
+        self, sandbox: Sandbox, limits: TrialLimits, may_reorder: bool, fixed: frozenset[str]
+    ) -> None:
+        """`fixed` holds each Need that the user has ruled out."""
+        self._sandbox, self._limits = sandbox, limits
+        self._may_reorder, self._fixed = may_reorder, fixed
+        self._prover = Prover(sandbox, limits)
+        self._found = TuningResult()
+        self._kept: list[Proposal] = []
 
-    launch_s = job.evidence.launch.seconds if job.evidence.launch else 0
-    running_s = _LEAST_PATIENCE_S + 10 * max(pipeline.step_s, pipeline.fetch_s)
-    # Workers that are spawned import the job all over again.
-    patience = Patience(starting_s=4 * running_s + 3 * launch_s, running_s=running_s + launch_s)
-    drawn = pipeline.ledger.batches + Setup.of(pipeline).batches_in_flight
-    with Session(sandbox, _target(pipeline), len(job.ranks), patience, drawn, on_poll) as session:
-        findings = Findings(Bench(session, job, pipeline, terms.say))
-        search = Search(
-            findings.bench,
-            pipeline,
-            job.cores,
-            causes,
-            terms.may_reorder,
-            terms.fixed,
-            # Enough is kept for the check of the samples and the confirming launches.
-            lambda: time.monotonic() + (2 * LEAST_PAIRS + 3) * launch_s < terms.deadline_s,
-        )
+    def tune(self, job: JobProfile, report: Report) -> TuningResult:
+        found = self._found
+        self._launch_s = job.evidence.launch.seconds if job.evidence.launch else 0
         try:
-            _tune(findings, search, pipeline)
+            self._search_settings(job, {finding.cause for finding in report.findings})
+            self._prove()
         except Stopped as stop:
-            findings.why_inconclusive = str(stop)
-        findings.search_was_cut_short = search.was_cut_short
-        findings.launches = session.launches
-    return findings
+            found.result = "inconclusive"
+            found.why_inconclusive = self._prover.explain(stop, self._launch_s)
+        found.launches += len(self._prover.launcher.seconds)
+        return found
 
+    @property
+    def _change(self) -> Change:
+        return combined(self._kept).change
 
-def _tune(findings: Findings, search: Search, pipeline: Pipeline) -> None:
-    bench = findings.bench
-    bench.read_source()
-    if _reaches_ceiling(bench):
-        findings.result = "at_ceiling"
-        return
-    if not pipeline.loader.iterable:
-        findings.caches = bench.compare_caches()
-    # Only the longer confirming trials may show that the job changes its data set.
-    while findings.winner is None or bench.would_go_stale(findings.winner):
-        findings.gains.clear()
-        findings.winner = search.run()
-        if findings.winner == bench.baseline:
+    def _keep(self, proposal: Proposal, rough_speedup: float) -> None:
+        self._kept.append(proposal)
+        self._found.best, self._found.rough_speedup = combined(self._kept), rough_speedup
+
+    def _search_settings(self, job: JobProfile, causes: Collection[str]) -> None:
+        """Tries settings on the job with the changes kept so far, and keeps the best."""
+        pipeline, found = job.pipeline, self._found
+        assert pipeline
+        running_s = _LEAST_PATIENCE_S + 10 * max(pipeline.step_s, pipeline.fetch_s)
+        # Workers that are spawned import the job all over again.
+        patience = Patience(4 * running_s + 3 * self._launch_s, running_s + self._launch_s)
+        drawn = pipeline.ledger.batches + TrialSettings.of(pipeline).batches_in_flight
+        sandbox, target = self._change.in_sandbox(self._sandbox), _target(pipeline)
+        with Session(
+            sandbox, target, len(job.ranks), patience, drawn, self._limits.check
+        ) as session:
+            runner = TrialRunner(session, job, pipeline, self._limits.say)
+            found.settings = trials = SettingsSearch(job, pipeline, runner)
+            search = Search(
+                runner,
+                pipeline,
+                job.cores,
+                causes,
+                self._may_reorder,
+                self._fixed,
+                self._may_search,
+            )
+            try:
+                self._find_winner(trials, search, sandbox)
+            finally:
+                found.launches += session.launches
+                found.trials += runner.trials
+                trials.was_cut_short = search.was_cut_short
+                self._keep_winner(trials, trials.winner or search.best_so_far(), sandbox)
+
+    def _find_winner(self, trials: SettingsSearch, search: Search, sandbox: Sandbox) -> None:
+        runner = trials.runner
+        runner.read_source(sandbox.files)
+        if _reaches_ceiling(runner):
+            self._found.result = "at_ceiling"
+            return
+        if not trials.pipeline.loader.iterable:
+            trials.caches = runner.compare_caches()
+        trials.winner = search.run()
+        start_share = runner.start_shares.get(trials.winner, 0)
+        trials.wants_persistence = search.has_short_epochs or start_share > LEAST_GAIN_SHARE
+        if trials.winner == runner.baseline and not self._kept:
             if search.was_cut_short:
-                raise Stopped(_OUT_OF_TIME)
-            untimed = [trial for trial in bench.trials if trial.status == "ended"]
-            if untimed and len(bench.timed_setups) == 1:
+                raise OutOfTime("The time ran out.")
+            untimed = [trial for trial in runner.trials if trial.status == "ended"]
+            if untimed and len(runner.timed_settings) == 1:
                 raise Stopped(f"No other setting could be timed. {untimed[-1].detail}")
-        elif not confirm(bench, findings.winner, findings.gains):
-            findings.gains.clear()
-            raise Stopped(f"A confirming launch did not finish. {bench.trials[-1].detail}")
-    start_share = bench.start_shares.get(findings.winner, 0)
-    findings.wants_persistence = search.has_short_epochs or start_share > LEAST_GAIN_SHARE
-    if findings.gains and findings.gains[-1].is_real and _may_be_cached(findings):
-        _judge_later_epochs(findings, findings.winner)
-    findings.result = "improved" if findings.gains and findings.gains[-1].is_real else "no_gain"
+
+    def _keep_winner(self, trials: SettingsSearch, winner: TrialSettings, sandbox: Sandbox) -> None:
+        runner, times = trials.runner, trials.runner.timed_settings
+        if winner != runner.baseline and self._found.result != "at_ceiling":
+            if not self._kept:
+                self._prover = Prover(self._sandbox, self._limits, None, _SETTINGS_EPOCH_S)
+            speedup = times[runner.baseline].step_s / times[winner].step_s
+            proposal = loader_settings.propose(trials.job, trials.pipeline, runner, winner, sandbox)
+            self._keep(proposal, speedup * (self._found.rough_speedup or 1))
+
+    def _may_search(self) -> bool:
+        """Returns False once more trials would take the time that a proof of the best needs."""
+        assert self._found.settings
+        needed_s = (PROOF_LAUNCHES + 1) * self._launch_s
+        has_candidate = self._kept or len(self._found.settings.runner.timed_settings) > 1
+        return not (has_candidate and needed_s / 2 < self._limits.left_s < needed_s)
+
+    def _prove(self) -> None:
+        """Proves all that was kept. If that fails, it tries without the latest part."""
+        found = self._found
+        found.result = found.result if found.result == "at_ceiling" else "no_gain"
+        while self._kept:
+            found.best = combined(self._kept)
+            found.proof = proof = self._prover.prove(found.best.change)
+            found.trials += proof.trials
+            if proof.result == "improved":
+                found.result, found.gaps = "improved", self._prover.gaps
+                return
+            # A difference that cannot be judged rules the change out. All else ends the tuning.
+            if proof.result == "inconclusive" and not proof.first_difference:
+                raise Stopped(proof.reason)
+            if proof.reason:
+                status: Literal["failed", "rejected"] = (
+                    "failed" if proof.result == "failed" else "rejected"
+                )
+                label = found.best.change.label
+                found.trials.append(
+                    Trial(stage="confirm", label=label, status=status, detail=proof.reason)
+                )
+            self._kept.pop()
+        found.best = None
 
 
-def _may_be_cached(findings: Findings) -> bool:
-    """False where an epoch is known not to fit in memory."""
-    room, cold = findings.bench.room, findings.caches and findings.caches.cold
-    batch_bytes = cold.disk_bytes if cold else room.batch_bytes
-    epoch_bytes = batch_bytes * (findings.bench.pass_batches or 0) * room.ranks
-    return room.memory_bytes is None or epoch_bytes < room.memory_bytes
-
-
-def _judge_later_epochs(findings: Findings, winner: Setup) -> None:
-    """Proves the gain again on samples that were read before, if the job reads those faster."""
-    bench, fresh = findings.bench, findings.gains[-1]
-    again = bench.time(bench.baseline, "search", rereads=True)
-    if again and again.step_s < (1 - _CACHED_SHARE) * fresh.baseline_s:
-        findings.first_epoch = fresh
-        findings.gains.clear()
-        if not confirm(bench, winner, findings.gains, rereads=True):
-            findings.gains.clear()
-            raise Stopped(f"Later epochs could not be timed. {bench.trials[-1].detail}")
-
-
-def _reaches_ceiling(bench: Bench) -> bool:
+def _reaches_ceiling(runner: TrialRunner) -> bool:
     for _ in range(_CEILING_PAIRS):
-        if not bench.time(bench.baseline, "search"):
-            raise Stopped(f"The job as it is could not be timed. {bench.trials[-1].detail}")
-        if not bench.time(bench.baseline, "ceiling"):
+        if not runner.time(runner.baseline, "search"):
+            raise Stopped(f"The job as it is could not be timed. {runner.trials[-1].detail}")
+        if not runner.time(runner.baseline, "ceiling"):
             return False
-        baseline, ceiling = bench.timed_setups[bench.baseline], pooled(bench.ceilings)
+        baseline, ceiling = runner.timed_settings[runner.baseline], pooled(runner.ceilings)
         if baseline.step_s > _CLEAR_RATIO * ceiling.step_s:
             return False
     return is_at_ceiling(baseline, ceiling)

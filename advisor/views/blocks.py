@@ -140,6 +140,13 @@ class Series(NamedTuple):
     legend: tuple[str, str | None]
 
 
+class Pictures(NamedTuple):
+    """PNG images, each under a label."""
+
+    title: str
+    images: Sequence[tuple[str, bytes]]
+
+
 class Appendix(NamedTuple):
     """Long texts, each under a label."""
 
@@ -149,7 +156,7 @@ class Appendix(NamedTuple):
 
 Content = Notes | Table | Bars | Code | Guide | Fields | Entries | Breakdown
 # A terminal leaves these out.
-ForFiles = Shares | Series | Appendix
+ForFiles = Shares | Series | Pictures | Appendix
 
 
 class ByMedium(NamedTuple):

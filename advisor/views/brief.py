@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from stoker.advisor.report.schema import Finding, Report
 from stoker.advisor.report.text import printable, shortened
 from stoker.advisor.units import counted
-from stoker.advisor.views import job, readings
+from stoker.advisor.views import job, readings, tuning
 from stoker.advisor.views.blocks import Block, Code, Field, Fields, Headline, Notes, Table, Together
 from stoker.advisor.views.terminal import line_count
 
@@ -106,6 +106,9 @@ def _slots(report: Report, most_fixes: int) -> Iterator[_Slot]:
         yield _trace_tables(list(readings.trace_blocks(report.trace)))
     yield from _finding_slots(report)
     yield from _fix_slots(report, most_fixes)
+    if report.proof:
+        turn = _Turn.SPARE if report.tuning else _Turn.NEEDED
+        yield _list(list(tuning.proof_fields(report.proof)), int(not report.tuning), turn=turn)
     taken = map(readings.columns_taken, report.readings.columns if report.readings else [])
     yield _list([Field("Log", f"Columns of {each}") for each in taken])
     yield _list([Field("Gap", gap) for gap in job.gaps(report)], 1, "gap", _Turn.GAPS)
@@ -149,6 +152,10 @@ def _fix_slots(report: Report, most_fixes: int) -> Iterator[_Slot]:
         for number, fix in enumerate(fixes, 1)
     ]
     yield _list(rows[:1], noun="fix")
+    if item.command:
+        yield _Slot(
+            [[Code("", "shell", item.command[: 2 * COLUMNS])], [Code("", "shell", item.command)]]
+        )
     if item.diff:
         yield _diff(item.diff)
     elif item.code:

@@ -1,5 +1,6 @@
 """Draws blocks as one HTML page that loads nothing and runs nothing."""
 
+from base64 import b64encode
 from collections.abc import Iterable
 from importlib.resources import files
 from xml.etree.ElementTree import Element, SubElement, tostring
@@ -14,13 +15,14 @@ from stoker.advisor.views.blocks import (
     Entries,
     Notes,
     OnPage,
+    Pictures,
     Series,
     Shares,
     Table,
     in_files,
 )
 
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _LABELLED_SHARE = 0.05
 _LEAST_COLUMNS = 30
 
@@ -82,6 +84,13 @@ def _draw(section: Element, block: OnPage) -> None:
                 folded = _add(section, "details")
                 _add(folded, "summary", label)
                 _add(folded, "pre", text)
+        case Pictures():
+            for label, png in block.images:
+                figure = _add(section, "figure")
+                _add(
+                    figure, "img", src=f"data:image/png;base64,{b64encode(png).decode()}", alt=label
+                )
+                _add(figure, "figcaption", label)
         case Bars():
             _draw_bars(section, block)
         case Shares():

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import get_args
 
 from stoker.advisor.report.gpu import Gpu
-from stoker.advisor.report.saved import tuned_diff
+from stoker.advisor.report.saved import has_pending_diff
 from stoker.advisor.report.schema import (
     Finding,
     Group,
@@ -192,8 +192,7 @@ def gaps(report: Report) -> list[str]:
 
 
 def apply_command(report: Report) -> str | None:
-    is_pending = report.tuning and not report.tuning.changed_files and tuned_diff(report)
-    return f"stoker apply {report.id}" if report.id and is_pending else None
+    return f"stoker apply {report.id}" if has_pending_diff(report) else None
 
 
 def last_output(report: Report) -> list[str]:
@@ -294,7 +293,9 @@ def fix_entry(item: PlanItem) -> Entry:
     if item.speedup:
         gain = f"{item.speedup:.1f}x as fast ({item.basis}{_DATA_NOTES[item.same_data]})."
     tone: Tone = "bad" if is_harmful else "good" if gain else "plain"
-    return Entry(item.action, gain, tone, diff=item.diff or "", notes=notes)
+    return Entry(
+        item.action, gain, tone, source=item.command or "", diff=item.diff or "", notes=notes
+    )
 
 
 def gpu_blocks(gpu: Gpu) -> Iterator[Block]:

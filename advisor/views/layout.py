@@ -20,7 +20,9 @@ def layout(report: Report, detail: Detail) -> list[Block]:
 
 def _has_short_form(report: Report) -> bool:
     if report.verdict is None:
-        return bool(report.trace and any(rank.steps_from for rank in report.trace.ranks))
+        return bool(report.proof) or bool(
+            report.trace and any(rank.steps_from for rank in report.trace.ranks)
+        )
     has_readings = report.readings or report.trace or report.gpus or report.storage
     return bool(report.job or (report.steps and report.steps.mean_ms) or not has_readings)
 
@@ -73,6 +75,8 @@ def _sections(report: Report) -> Iterator[Block]:
         yield from scores.blocks(report.scores)
     if report.sizing:
         yield from storage.sizing_blocks(report.sizing)
+    if report.proof:
+        yield from tuning.proof_blocks(report.proof, with_trials=not report.tuning)
     if report.tuning:
         yield from tuning.blocks(report.tuning)
     if report.comparison:

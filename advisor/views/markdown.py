@@ -55,6 +55,8 @@ def _body(block: b.OnPage) -> str:
                 f"### {_text(label)}\n\n{fenced(printable(text), 'text')}"
                 for label, text in block.texts
             )
+        case b.Pictures():
+            return "The HTML report shows both pictures."
         case b.Bars():
             longest = max((bar.value for bar in block.bars), default=0) or 1
             rows = [

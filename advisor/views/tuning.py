@@ -1,13 +1,23 @@
-"""The `tuning` and `predictions` sections, as blocks."""
+"""The `tuning`, `proof` and `predictions` sections, as blocks."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from statistics import fmean
 
 from stoker.advisor.report.schema import Predictions
-from stoker.advisor.report.tuning import Trial, Tuning
-from stoker.advisor.units import counted, duration
-from stoker.advisor.views.blocks import Bar, Bars, Block, Notes, Table
+from stoker.advisor.report.tuning import Proof, Trial, Tuning, Variation
+from stoker.advisor.units import counted, duration, size
+from stoker.advisor.views.blocks import Bar, Bars, Block, Field, Fields, Notes, Pictures, Table
+
+_CONFIRMED = "Timed in fresh launches, taking turns"
+_VARIATIONS: dict[Variation, str] = {
+    "rounding": "rounding within 1e-5 of each sample's norm",
+    "order": "another order",
+    "draws": "other random draws or another shuffle",
+    "distribution": "other random draws, alike in their statistics",
+}
+# Less than these is the noise between two launches.
+_NOTABLE_BYTES, _NOTABLE_START_S = 20e6, 2
 
 
 def _ms(ms: float) -> str:
@@ -19,7 +29,7 @@ def blocks(tuning: Tuning) -> Iterator[Block]:
     if bars := _bars(searched):
         yield Bars("Trials: time for a step", bars)
     if bars := _bars([trial for trial in tuning.trials if trial.stage == "confirm"]):
-        yield Bars("Confirmed in fresh launches, taking turns", bars)
+        yield Bars(_CONFIRMED, bars)
     lines = [
         f"{trial.label}: {trial.status.replace('_', ' ')}. {trial.detail or ''}".strip()
         for trial in tuning.trials
@@ -33,6 +43,42 @@ def blocks(tuning: Tuning) -> Iterator[Block]:
             f"cache: fetching is {max(1 - warm_ms / cold_ms, 0):.0%} of it."
         )
         yield Notes("Cold and warm", [line])
+
+
+def proof_blocks(proof: Proof, with_trials: bool) -> Iterator[Block]:
+    if rows := list(proof_fields(proof)):
+        yield Fields("Proof", rows)
+    found = proof.first_difference
+    if found and found.baseline_picture and found.patched_picture:
+        images = [("Before", found.baseline_picture), ("After", found.patched_picture)]
+        yield Pictures("The first sample that differs", images)
+    if with_trials and (bars := _bars(proof.trials)):
+        yield Bars(_CONFIRMED, bars)
+
+
+def proof_fields(proof: Proof) -> Iterator[Field]:
+    if found := proof.first_difference:
+        epoch = f", in epoch {found.epoch}" if found.epoch else ""
+        rank = f", on rank {found.rank}" if found.rank else ""
+        detail = "" if found.detail == proof.reason else f" {found.detail}"
+        yield Field("Data", f"It first differs at step {found.step}{epoch}{rank}.{detail}", "bad")
+    if proof.batches_compared:
+        ways = " and ".join(_VARIATIONS[each] for each in proof.differs_by)
+        verdict = f"The same samples, with {ways}. " if ways else "Identical. " * (not found)
+        extent = f", {counted(proof.epochs_compared, 'epoch')}" if proof.epochs_compared else ""
+        if proof.epoch_cut_after and proof.batches_compared > proof.epoch_cut_after:
+            extent = f", the first {proof.epoch_cut_after} of a long epoch drawn twice"
+        count, names = counted(proof.batches_compared, "batch"), ", ".join(proof.fields[:6])
+        yield Field("" if found else "Data", f"{verdict}Compared {count}{extent}: {names}.")
+    if (added := proof.memory_added_bytes) is not None:
+        change = f"{size(abs(added))} {'more' if added > 0 else 'less'}"
+        yield Field(
+            "Memory", f"{change if abs(added) > _NOTABLE_BYTES else 'No more'} than before."
+        )
+    if (proof.start_added_s or 0) > _NOTABLE_START_S:
+        yield Field("Start", f"The first step comes {duration(proof.start_added_s or 0)} later.")
+    if proof.next_limit:
+        yield Field("Next", proof.next_limit)
 
 
 def _bars(trials: list[Trial]) -> list[Bar]:

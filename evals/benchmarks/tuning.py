@@ -18,8 +18,8 @@ from stoker.advisor.capabilities.base import Context
 from stoker.advisor.capabilities.catalog.jobs import RUN, RunArguments
 from stoker.advisor.capabilities.catalog.tuning import TUNE, TuneArguments
 from stoker.advisor.capabilities.invoke import Call, invoke
+from stoker.advisor.proving.diffs import apply_diff
 from stoker.advisor.report.schema import Report
-from stoker.advisor.tuning.diffs import apply_diff
 from stoker.evals.benchmarks.common import Bench, benchmark, output
 from stoker.evals.cases import FOLDER
 from stoker.evals.suites.jobs import edited

@@ -211,7 +211,7 @@ def saved_job(command, folder, diff=None):
     job = schema.Job(
         command=["python", "t.py"], cwd=str(folder), seconds=1, ended_by="exit", exit_status=0
     )
-    plan = [schema.PlanItem(action="Change it.", diff=diff)]
+    plan = [schema.PlanItem(action="Change it.", diff=diff, basis="measured")]
     return saved.save(schema.Report(command=command, job=job, plan=plan))
 
 

@@ -13,7 +13,7 @@ from stoker.advisor.agent.conversation import Conversation
 from stoker.advisor.agent.transcript import Transcript
 from stoker.advisor.cli.main import main
 from stoker.advisor.folders import data_folder
-from stoker.advisor.tuning.diffs import apply_diff, make_diff
+from stoker.advisor.proving.diffs import apply_diff, make_diff
 from stoker.tools.errors import StokerError
 from stoker.tools.job.command import export_probe
 from support import jobs

@@ -18,7 +18,7 @@ class Target(Struct, frozen=True, kw_only=True):
     trains: bool
 
 
-class Order(Struct, frozen=True, kw_only=True):
+class TrialRequest(Struct, frozen=True, kw_only=True):
     kind: Literal["steps", "replay", "samples", "caches", "shared"]
     settings: dict[str, int | bool] = {}
     torch_threads: int | None = None
@@ -28,8 +28,6 @@ class Order(Struct, frozen=True, kw_only=True):
     skipped: int = 0
     timed: int = 0
     whole_passes: bool = False
-    # The samples are read once beforehand, as they have been in any epoch but the first.
-    rereads: bool = False
     # For reading a stream.
     seconds: float = 0
     # Whether batches are made in workers, and whether any are made in the training process.
@@ -88,7 +86,7 @@ class SharedState(Struct, frozen=True, kw_only=True):
     builds_other_streams: bool
 
 
-class Answer(Struct, frozen=True, kw_only=True):
+class RankResult(Struct, frozen=True, kw_only=True):
     """One rank's result."""
 
     pid: int
@@ -116,10 +114,10 @@ class Answer(Struct, frozen=True, kw_only=True):
     shared: SharedState | None = None
 
 
-class Outcome(Struct, frozen=True, kw_only=True):
+class TrialResult(Struct, frozen=True, kw_only=True):
     # "ended": the job stopped by itself, or was stopped before a write, with the order unfinished.
     status: Literal["done", "ended", "failed", "hung", "out_of_memory"]
-    answers: list[Answer] = []
+    answers: list[RankResult] = []
     detail: str | None = None
     other_programs_cores: float | None = None
     # The most private memory that one worker held.

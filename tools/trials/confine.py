@@ -110,8 +110,18 @@ def bears_overlay(path: str, mounts: dict[str, bool]) -> bool:
     return mounts.get(path, False)
 
 
-def overlay(writable: str, room_bytes: int, mounts: dict[str, bool], sockets: list[str]) -> None:
-    """`sockets` are allowed servers' Unix sockets, which an overlay would cut off."""
+def overlay(
+    writable: str,
+    room_bytes: int,
+    mounts: dict[str, bool],
+    sockets: list[str],
+    files: dict[str, str | None],
+) -> None:
+    """Lays overlays on every folder that a job may write, and puts `files` into them.
+
+    `sockets` are allowed servers' Unix sockets, which an overlay would cut off. Each file's bytes
+    are given as Latin-1.
+    """
     cwd = os.getcwd()
     overlays = _Overlays(mounts)
     if not bears_overlay(cwd, mounts):
@@ -139,6 +149,19 @@ def overlay(writable: str, room_bytes: int, mounts: dict[str, bool], sockets: li
         _mount(real[path], path, flags=_MS_BIND)
     _set_read_only(writable, False)
     os.chdir(cwd)
+    for path, text in files.items():
+        replace_file(path, None if text is None else text.encode("latin-1"))
+
+
+def replace_file(path: str, content: bytes | None) -> None:
+    """Puts a new file of the same mode in the place of a file or a link, or only removes that."""
+    mode = os.stat(path).st_mode if os.path.exists(path) else 0o644
+    with suppress(FileNotFoundError):
+        os.unlink(path)
+    if content is not None:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(content)
 
 
 def landlock_version() -> int:

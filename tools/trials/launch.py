@@ -1,22 +1,20 @@
-"""One launch of a job in the sandbox, which takes orders until it is killed."""
+"""One launch of a job in the sandbox, and why it ended."""
 
 import os
 import re
 import subprocess
 import time
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 
-import msgspec
 import psutil
 
-from stoker.tools.evidence.trials import Answer, Order, Outcome, Target
+from stoker.tools.evidence.trials import TrialResult
 from stoker.tools.job import tree
+from stoker.tools.job.command import Command
 from stoker.tools.job.host import available_memory_bytes, busy_seconds
 from stoker.tools.trials.sandbox import Sandbox
 
-_POLL_S = 0.1
+POLL_S = 0.1
 # Ended this far before the kernel would choose a victim, which might be another program.
 _MEMORY_RESERVE_SHARE = 0.05
 _OUT_OF_MEMORY = re.compile(
@@ -25,27 +23,14 @@ _OUT_OF_MEMORY = re.compile(
 )
 _BLOCKED_WRITE = re.compile(r"Permission denied|Read-only file system|cannot be opened")
 _ERROR_LINE = re.compile(r"^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception)\b.*)", re.MULTILINE)
-# In patiences: how long other loaders, such as validation's, may keep a trial waiting.
-_LONGEST_DETOUR = 8
 _TAIL_BYTES = 20_000
 
 
-@dataclass(frozen=True)
-class Patience:
-    """How long a job may go without a batch."""
-
-    starting_s: float
-    running_s: float
-
-
 class Launch:
-    def __init__(
-        self, sandbox: Sandbox, target: Target, variables: dict[str, str], skipped_batches: int
-    ) -> None:
-        self.orders = 0
+    def __init__(self, sandbox: Sandbox, command: Command, variables: dict[str, str]) -> None:
+        """Starts a command that the sandbox has prepared."""
         self.variables = variables
         self._sandbox = sandbox
-        command = sandbox.prepare(target, skipped_batches)
         self._log = sandbox.scratch / "output"
         self._least_memory_bytes = _MEMORY_RESERVE_SHARE * available_memory_bytes(os.getpid())
         with self._log.open("wb") as log:
@@ -58,77 +43,44 @@ class Launch:
                 stderr=log,
                 start_new_session=True,
             )
-        self._tree = tree.ProcessTree(self._job.pid)
+        self.processes = tree.ProcessTree(self._job.pid)
 
-    def carry_out(
-        self, order: Order, ranks: int, patience: Patience, on_poll: Callable[[], None]
-    ) -> Outcome:
-        self.orders += 1
-        path = self._sandbox.folder / f"order-{self.orders}"
-        path.write_bytes(msgspec.json.encode(order))
-        path.rename(path.with_suffix(".json"))
-        answers: list[Answer] = []
-        load: _Load | None = None
-        moved_s = stepped_s = time.monotonic()
-        while True:
-            time.sleep(_POLL_S)
-            on_poll()
-            has_ended = self._job.poll() is not None
-            earlier, answers = answers, self._answers()
-            now_s = time.monotonic()
-            if answers != earlier:
-                moved_s = now_s
-            if [len(each.steps) for each in answers] != [len(each.steps) for each in earlier]:
-                stepped_s = now_s
-            stepping = any(len(answer.steps) > 1 for answer in answers)
-            load = load or (_Load(self._tree) if stepping else None)
-            if sum(answer.done for answer in answers) >= ranks:
-                return Outcome(
-                    status="done",
-                    answers=answers,
-                    other_programs_cores=load.others_cores() if load else None,
-                    worker_bytes=_largest_worker_bytes(answers),
-                )
-            if has_ended or self._sandbox.refusal():
-                return self._ending(answers)
-            if available_memory_bytes(self._job.pid) < self._least_memory_bytes:
-                return Outcome(status="out_of_memory", detail="It was about to use up the memory.")
-            # The first step of a launch may compile the model; its first batch has no such excuse.
-            awaits_batch = any(answer.first_wait_s is None for answer in answers)
-            is_under_way = self.orders > 1 or stepping or awaits_batch
-            limit_s = patience.running_s if is_under_way else patience.starting_s
-            if now_s > moved_s + limit_s:
-                return Outcome(status="hung", detail=f"It made no batch for {limit_s:.0f} s.")
-            if now_s > stepped_s + _LONGEST_DETOUR * limit_s:
-                return Outcome(status="ended", answers=answers, detail="The job left this loader.")
+    @property
+    def has_finished(self) -> bool:
+        """Whether the job ran to its end without an error."""
+        return self._job.poll() == 0
+
+    def ending(self) -> TrialResult | None:
+        """Returns why the launch is over, or None while it can go on."""
+        if refusal := self._sandbox.refusal():
+            return TrialResult(status="ended", detail=refusal)
+        if self.has_finished:
+            return TrialResult(status="ended", detail="The job ended too soon.")
+        if self._job.returncode is not None:
+            return self._failure()
+        if available_memory_bytes(self._job.pid) < self._least_memory_bytes:
+            return TrialResult(status="out_of_memory", detail="It was about to use up the memory.")
+        return None
 
     def kill(self) -> None:
-        while members := self._tree.members_and_strays(self._sandbox.folder):
+        while members := self.processes.members_and_strays(self._sandbox.folder):
             tree.kill_together(members)
             if tree.alive(members):  # stuck in the kernel
                 break
         with suppress(subprocess.TimeoutExpired):
             self._job.wait(1)
 
-    def _answers(self) -> list[Answer]:
-        paths = sorted(self._sandbox.folder.glob(f"answer-{self.orders}-*.json"))
-        contents = [self._sandbox.with_real_paths(path.read_bytes()) for path in paths]
-        return [msgspec.json.decode(content, type=Answer) for content in contents]
-
-    def _ending(self, answers: list[Answer]) -> Outcome:
-        if refusal := self._sandbox.refusal():
-            return Outcome(status="ended", answers=answers, detail=refusal)
-        if not self._job.returncode:
-            return Outcome(status="ended", answers=answers, detail="The job ended too soon.")
+    def _failure(self) -> TrialResult:
         with self._log.open("rb") as log:
             log.seek(max(log.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
             tail = self._sandbox.with_real_paths(log.read()).decode(errors="replace")
-        detail = last_error(tail) or f"It exited with status {self._job.returncode}."
+        last_line = tail.strip().rpartition("\n")[2][-300:]
+        detail = last_error(tail) or f"It exited with status {self._job.returncode}. {last_line}"
         if _OUT_OF_MEMORY.search(tail) or self._job.returncode == -9:
-            return Outcome(status="out_of_memory", detail=detail)
-        if is_blocked_write(detail):
-            return Outcome(status="ended", answers=answers, detail=detail)
-        return Outcome(status="failed", detail=detail)
+            return TrialResult(status="out_of_memory", detail=detail.strip())
+        return TrialResult(
+            status="ended" if is_blocked_write(detail) else "failed", detail=detail.strip()
+        )
 
 
 def last_error(output: str) -> str | None:
@@ -141,15 +93,7 @@ def is_blocked_write(error: str) -> bool:
     return _BLOCKED_WRITE.search(error) is not None
 
 
-def _largest_worker_bytes(answers: list[Answer]) -> int | None:
-    sizes = []
-    for pid in answers[0].worker_pids[:2]:
-        with suppress(psutil.Error):
-            sizes.append(psutil.Process(pid).memory_full_info().uss)
-    return max(sizes, default=None)
-
-
-class _Load:
+class OthersLoad:
     """What other programs take of the CPUs that the job may use."""
 
     def __init__(self, job: tree.ProcessTree) -> None:

@@ -9,13 +9,14 @@ import shutil
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
 from stoker.tools.errors import AllowanceNeeded, StokerError, UsageError
+from stoker.tools.evidence.step_logs import LogRequest
 from stoker.tools.evidence.trials import Isolation, Target
 from stoker.tools.job.command import Command, LaunchError
 from stoker.tools.job.host import available_memory_bytes
@@ -25,11 +26,11 @@ from stoker.tools.probe.trial.guards import REFUSAL_FILE
 from stoker.tools.storage.mounts import kind_of, read_mounts
 from stoker.tools.trials import confine, gate
 from stoker.tools.trials.caches import caches_to_shadow, keep_compiled
-from stoker.tools.trials.shadow import build_shadows, shadow_of
+from stoker.tools.trials.shadow import build_shadows, put_files, shadow_of
 
 SEVERAL_NODES = (
-    "`tune` works on one node, and this job spans several. Tune it with --nnodes 1 and the same "
-    "ranks for each node: loader settings carry over. `stoker run` watches any number of nodes."
+    "Trials work on one node, and this job spans several. Run it with --nnodes 1 and the same "
+    "ranks for each node: a fix carries over. `stoker run` watches any number of nodes."
 )
 
 _TRACKERS_OFF = {
@@ -70,6 +71,7 @@ class _Rules(msgspec.Struct):
     """As tools/probe/trial reads them."""
 
     target: Target | None
+    log: LogRequest | None
     skipped_batches: int
     allow_remote: bool
     canary: str | None
@@ -85,6 +87,8 @@ class Sandbox:
     scratch: Path
     # HOST:PORT, or a Unix socket's path.
     servers: tuple[str, ...] = ()
+    # What the job sees in place of these files, by their real paths. None is no file.
+    files: Mapping[Path, bytes | None] = field(default_factory=dict)
 
     @classmethod
     def choose(
@@ -131,7 +135,9 @@ class Sandbox:
         gap = f"Trials could reach {reached}, where only Python's HTTP uploads were stopped."
         return [*_not_covered(self.isolation), *([gap] if reached else [])]
 
-    def prepare(self, target: Target | None = None, skipped_batches: int = 0) -> Command:
+    def prepare(
+        self, target: Target | None = None, skipped_batches: int = 0, log: LogRequest | None = None
+    ) -> Command:
         """Empties the sandbox, and returns the command that starts the job in it."""
         for folder in self._inside.iterdir():
             if folder.name != _KEPT:
@@ -139,6 +145,7 @@ class Sandbox:
         self.folder.mkdir(parents=True, exist_ok=True)
         rules = _Rules(
             target=target,
+            log=log,
             skipped_batches=skipped_batches,
             allow_remote=self.allow_remote,
             canary=None if self.isolation == "none" else self._canary(),
@@ -150,7 +157,21 @@ class Sandbox:
         if "MLFLOW_TRACKING_URI" in {**os.environ, **variables}:
             variables["MLFLOW_TRACKING_URI"] = f"sqlite:///{self.folder}/mlflow.db"
         cwd, moved = self._writable_places()
-        return Command(self._confined(self._gated(self.command.words)), cwd, variables | moved)
+        words = self.command.words
+        if cwd != self.command.cwd:
+            words = [words[0], *(self._in_shadow(word, ".py") for word in words[1:])]
+        return Command(self._confined(self._gated(words)), cwd, variables | moved)
+
+    def path_in_trial(self, path: Path) -> Path:
+        """Returns the path at which a trial finds one of `files`."""
+        return path if self.isolation == "overlay" else shadow_of(path, self._shadows)
+
+    def _in_shadow(self, word: str, suffix: str = "") -> str:
+        """Turns a full path to the job's code into that of its copy, and leaves other words."""
+        path = Path(os.path.realpath(word))
+        is_code = os.path.isabs(word) and word.endswith(suffix)
+        is_inside = is_code and path.is_relative_to(self.command.cwd.resolve())
+        return str(shadow_of(path, self._shadows)) if is_inside else word
 
     def _writable_places(self) -> tuple[Path, dict[str, str]]:
         """Shadows the folders that no overlay covers. Returns the working one, and variables."""
@@ -168,7 +189,11 @@ class Sandbox:
         if not is_covered(cwd):
             named["PWD"] = cwd.resolve()
             folders.insert(0, cwd.resolve())
+            if paths := variables.get("PYTHONPATH"):
+                moved["PYTHONPATH"] = os.pathsep.join(map(self._in_shadow, paths.split(os.pathsep)))
         build_shadows(folders, self._shadows)
+        if self.isolation != "overlay":
+            put_files(self.files, self._shadows)
         moved |= {name: str(shadow_of(path, self._shadows)) for name, path in named.items()}
         return Path(moved.get("PWD", cwd)), moved
 
@@ -208,8 +233,14 @@ class Sandbox:
         sockets = [os.path.realpath(each) for each in self.servers if each.startswith("/")]
         room_bytes = available_memory_bytes(os.getpid()) // 2
         plan = self.scratch / "overlay.json"
+        files = {
+            str(path): None if content is None else content.decode("latin-1")
+            for path, content in self.files.items()
+        }
         plan.write_text(
-            json.dumps({"room_bytes": room_bytes, "mounts": _mounts(), "sockets": sockets})
+            json.dumps(
+                {"room_bytes": room_bytes, "mounts": _mounts(), "sockets": sockets, "files": files}
+            )
         )
         script = [sys.executable, "-I", "-S", confine.__file__]
         return [*script, self.isolation, str(self._inside), str(plan), *words]

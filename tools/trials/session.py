@@ -1,11 +1,29 @@
 """Carries out orders in as few launches as is sound: real jobs take minutes to start."""
 
+import time
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Self
 
-from stoker.tools.evidence.trials import Order, Outcome, Target
-from stoker.tools.trials.launch import Launch, Patience
+import msgspec
+import psutil
+from msgspec.structs import replace
+
+from stoker.tools.evidence.trials import RankResult, Target, TrialRequest, TrialResult
+from stoker.tools.trials.launch import POLL_S, Launch, OthersLoad
 from stoker.tools.trials.sandbox import Sandbox
+
+# In patiences: how long other loaders, such as validation's, may keep a trial waiting.
+_LONGEST_DETOUR = 8
+
+
+@dataclass(frozen=True)
+class Patience:
+    """How long a job may go without a batch."""
+
+    starting_s: float
+    running_s: float
 
 
 class Session:
@@ -26,6 +44,7 @@ class Session:
         self._patience = patience
         self._on_poll = on_poll
         self._launch: Launch | None = None
+        self._orders = 0
         self._drawn_before = drawn_batches
         self._drawn_now = 0
         self._has_read_in_trainer = False
@@ -36,16 +55,20 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self._end_launch()
 
-    def carry_out(self, order: Order, fresh: bool = False) -> Outcome:
+    def carry_out(self, order: TrialRequest) -> TrialResult:
         # A data set that opens its files on first use would hand them on to forked workers.
         unsound = order.forks and self._has_read_in_trainer
-        if self._launch and (fresh or unsound or order.variables != self._launch.variables):
+        if self._launch and (unsound or order.variables != self._launch.variables):
             self._end_launch()
         if self._launch is None:
             self.launches += 1
-            self._launch = Launch(self._sandbox, self._target, order.variables, self._drawn_before)
-        launch = self._launch
-        outcome = launch.carry_out(order, self._ranks, self._patience, self._on_poll)
+            command = self._sandbox.prepare(self._target, self._drawn_before)
+            self._launch, self._orders = Launch(self._sandbox, command, order.variables), 0
+        self._orders += 1
+        path = self._sandbox.folder / f"order-{self._orders}"
+        path.write_bytes(msgspec.json.encode(order))
+        path.rename(path.with_suffix(".json"))
+        outcome = self._wait_for_result(self._launch)
         self._has_read_in_trainer |= order.reads_in_trainer
         self._drawn_now = max([self._drawn_now, *(each.drawn_batches for each in outcome.answers)])
         # Describing the job draws no batch, so even a stream's launch can go on.
@@ -53,9 +76,50 @@ class Session:
             outcome.answers[0].can_switch or order.kind == "shared"
         ):
             self._end_launch()
-        if outcome.status in ("ended", "failed") and launch.orders > 1:
+        if outcome.status in ("ended", "failed") and self._orders > 1:
             return self.carry_out(order)  # the orders before it may have used the job up
         return outcome
+
+    def _wait_for_result(self, launch: Launch) -> TrialResult:
+        answers: list[RankResult] = []
+        load: OthersLoad | None = None
+        moved_s = stepped_s = time.monotonic()
+        while True:
+            time.sleep(POLL_S)
+            self._on_poll()
+            ending = launch.ending()
+            earlier, answers = answers, self._answers()
+            now_s = time.monotonic()
+            if answers != earlier:
+                moved_s = now_s
+            if [len(each.steps) for each in answers] != [len(each.steps) for each in earlier]:
+                stepped_s = now_s
+            stepping = any(len(answer.steps) > 1 for answer in answers)
+            load = load or (OthersLoad(launch.processes) if stepping else None)
+            if sum(answer.done for answer in answers) >= self._ranks:
+                return TrialResult(
+                    status="done",
+                    answers=answers,
+                    other_programs_cores=load.others_cores() if load else None,
+                    worker_bytes=_largest_worker_bytes(answers),
+                )
+            if ending:
+                return replace(ending, answers=answers) if ending.status == "ended" else ending
+            # The first step of a launch may compile the model; its first batch has no such excuse.
+            awaits_batch = any(answer.first_wait_s is None for answer in answers)
+            is_under_way = self._orders > 1 or stepping or awaits_batch
+            limit_s = self._patience.running_s if is_under_way else self._patience.starting_s
+            if now_s > moved_s + limit_s:
+                return TrialResult(status="hung", detail=f"It made no batch for {limit_s:.0f} s.")
+            if now_s > stepped_s + _LONGEST_DETOUR * limit_s:
+                return TrialResult(
+                    status="ended", answers=answers, detail="The job left this loader."
+                )
+
+    def _answers(self) -> list[RankResult]:
+        paths = sorted(self._sandbox.folder.glob(f"answer-{self._orders}-*.json"))
+        contents = [self._sandbox.with_real_paths(path.read_bytes()) for path in paths]
+        return [msgspec.json.decode(content, type=RankResult) for content in contents]
 
     def _end_launch(self) -> None:
         if self._launch:
@@ -64,3 +128,11 @@ class Session:
         self._drawn_before += self._drawn_now
         self._drawn_now = 0
         self._has_read_in_trainer = False
+
+
+def _largest_worker_bytes(answers: list[RankResult]) -> int | None:
+    sizes = []
+    for pid in answers[0].worker_pids[:2]:
+        with suppress(psutil.Error):
+            sizes.append(psutil.Process(pid).memory_full_info().uss)
+    return max(sizes, default=None)

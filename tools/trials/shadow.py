@@ -3,9 +3,12 @@
 import os
 import shutil
 from collections import deque
+from collections.abc import Mapping
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+
+from stoker.tools.trials.confine import replace_file
 
 _MAX_ENTRIES = 20_000
 # A folder with more is taken for data, and is linked whole.
@@ -33,6 +36,17 @@ def build_shadows(folders: list[Path], root: Path) -> None:
                 shadow_of(Path(entry.path), root).symlink_to(entry.path)
 
 
+def put_files(files: Mapping[Path, bytes | None], root: Path) -> None:
+    """Changes files in the shadows. A linked folder on the way to one is made anew first."""
+    for path, content in files.items():
+        for folder in reversed(path.parents):
+            if (shadow := shadow_of(folder, root)).is_symlink():
+                shadow.unlink()
+                shadow.mkdir()
+                _mirror(folder, root)
+        replace_file(str(shadow_of(path, root)), content)
+
+
 def _mirror(top: Path, root: Path) -> None:
     room = _MAX_ENTRIES
     waiting = deque([_entries(top, None)])
@@ -48,7 +62,7 @@ def _mirror(top: Path, root: Path) -> None:
                 waiting.append(inside)
             elif os.path.lexists(shadow) or _is_lock(entry):  # the job makes a lock of its own
                 continue
-            elif len(entries) <= _MAX_LOG_FOLDER_ENTRIES and _is_log(entry):
+            elif _is_source(entry) or (len(entries) <= _MAX_LOG_FOLDER_ENTRIES and _is_log(entry)):
                 shutil.copy2(entry.path, shadow)
             else:
                 shadow.symlink_to(entry.path)
@@ -73,6 +87,12 @@ def _entries_to_mirror(entry: os.DirEntry[str]) -> list[os.DirEntry[str]] | None
 def _is_lock(entry: os.DirEntry[str]) -> bool:
     is_named_so = entry.name.endswith(".lock") and entry.is_file(follow_symlinks=False)
     return is_named_so and not entry.stat().st_size
+
+
+def _is_source(entry: os.DirEntry[str]) -> bool:
+    """Python follows a linked script to its real folder, and imports from there."""
+    is_python = entry.name.endswith(".py") and entry.is_file(follow_symlinks=False)
+    return is_python and os.access(entry.path, os.R_OK)
 
 
 def _is_log(entry: os.DirEntry[str]) -> bool:

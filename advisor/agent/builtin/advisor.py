@@ -42,6 +42,10 @@ class BuiltinAdvisor:
 
     async def _answer(self, message: Message, turn: Turn, options: ReplyOptions) -> str:
         runs = turn.transcript.measurements()
+        if patch := intent.named_patch(message):
+            if call := intent.prove_call(patch, message, runs):
+                return await self._measure(call, message, turn, options)
+            return phrases.NOTHING_TO_PROVE_ON(options.language)
         if call := intent.measurement_for(message, intent.latest_job(runs)):
             return await self._measure(call, message, turn, options)
         if message.analysis:

@@ -14,7 +14,7 @@ from stoker.advisor.agent.constraints import Constraint, ruling_out
 from stoker.advisor.config import team_guides_folder
 from stoker.advisor.judging.causes import CAUSES
 from stoker.advisor.report.schema import Finding, PlanItem, Report, Verdict
-from stoker.advisor.report.tuning import Result
+from stoker.advisor.report.tuning import ProofResult, Result
 from stoker.advisor.units import rate
 from stoker.knowledge.library import Guide, load_library
 
@@ -29,6 +29,14 @@ VERDICTS: dict[Verdict, str] = {
     "compute": "O limite é o cálculo do modelo, e não o carregamento dos dados.",
     "hang": "O treino travou.",
     "unknown": "O que foi medido não basta para dar um veredito.",
+}
+PROOF_RESULTS: dict[ProofResult, str] = {
+    "improved": "A mudança acelera o treino, e o modelo recebe os mesmos dados.",
+    "no_gain": "A mudança mantém os dados, mas não acelera o treino.",
+    "slower": "A mudança deixa o treino mais lento.",
+    "changes_data": "A mudança altera os dados que o modelo recebe.",
+    "failed": "Não foi possível testar a mudança.",
+    "inconclusive": "A prova foi inconclusiva.",
 }
 TUNING_RESULTS: dict[Result, str] = {
     "improved": "O ajuste comprovou um ganho.",
@@ -246,6 +254,8 @@ def _outcome_pt(report: Report) -> Iterator[str]:
         yield f"O treino terminou com o status {report.job.exit_status}."
     if report.tuning:
         yield TUNING_RESULTS[report.tuning.result]
+    elif report.proof:
+        yield PROOF_RESULTS[report.proof.result]
     if report.sizing:
         demand = rate(report.sizing.read_bytes_per_s).replace(".", ",")
         yield f"O cluster inteiro precisa ler {demand}, sem contar folga."

@@ -7,14 +7,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import asdict
+
 from stoker.advisor.agent import patterns, phrases
 from stoker.advisor.agent.builtin.job_command import command_for_script, find_command
 from stoker.advisor.agent.messages import Attachment, Message, is_output, own_words, read_attachment
 from stoker.advisor.capabilities.base import Capability
 from stoker.advisor.capabilities.catalog.data import DATASET, SIZE, STORAGE, STREAM
 from stoker.advisor.capabilities.catalog.jobs import ATTACH, GPU, RUN
-from stoker.advisor.capabilities.catalog.tuning import APPLY, COMPARE, TUNE
+from stoker.advisor.capabilities.catalog.tuning import APPLY, COMPARE, PROVE, TUNE
 from stoker.advisor.capabilities.invoke import Call
+from stoker.advisor.report.saved import tuned_diff
 from stoker.advisor.report.schema import Report
 from stoker.tools.evidence.job import VERDICT_SHARE
 
@@ -143,15 +146,31 @@ def apply_call(runs: Sequence[Report]) -> Call | None:
 
 
 def has_fix(run: Report) -> bool:
-    return run.command == TUNE.name and bool(run.id) and any(item.diff for item in run.plan)
+    return bool(run.id and tuned_diff(run))
 
 
 def repeat_call(runs: Sequence[Report], capability: Capability[Any] = RUN) -> Call | None:
     """Returns a call that starts the latest job again, if Stoker has started one."""
-    jobs = [run.job for run in runs if run.job and run.command in (RUN.name, TUNE.name)]
+    jobs = [run.job for run in runs if run.job and run.command in (RUN.name, TUNE.name, PROVE.name)]
     if not jobs:
         return None
     return Call.parse(capability, {"command": shlex.join(jobs[-1].command), "cwd": jobs[-1].cwd})
+
+
+def named_patch(message: Message) -> str | None:
+    """Returns the path of a patch that the message attaches or names."""
+    attached = [str(item.path) for item in message.attachments]
+    words = [word.strip("`\"'@").rstrip(".,:?!") for word in own_words(message.text).split()]
+    return next((each for each in attached + words if each.endswith((".patch", ".diff"))), None)
+
+
+def prove_call(patch: str, message: Message, runs: Sequence[Report]) -> Call | None:
+    """Returns a call that proves the patch on the message's job, or else on the latest one."""
+    found = find_command(re.sub(r"(?<!\S)@|\S+\.(?:patch|diff)\b", "", own_words(message.text)))
+    if found:
+        return Call.parse(PROVE, {"patch": patch, "command": found.command, "cwd": found.cwd})
+    again = repeat_call(runs, PROVE)
+    return again and Call.parse(PROVE, {**asdict(again.arguments), "patch": patch})
 
 
 def compare_call(runs: Sequence[Report]) -> Call | None:

@@ -18,6 +18,7 @@ from stoker.advisor.capabilities.catalog.jobs import (
 )
 from stoker.advisor.diagnosis import sections
 from stoker.advisor.diagnosis.judge import judge
+from stoker.advisor.diagnosis.profile import JobProfile
 from stoker.advisor.diagnosis.rules import hang
 from stoker.advisor.folders import state_folder
 from stoker.advisor.report.gpu import Gpu, summarize_gpu
@@ -44,7 +45,13 @@ def run(arguments: RunArguments, context: Context) -> NewRun:
     patience_s = min(hang.DEFAULT_PATIENCE_S, (arguments.seconds or float("inf")) / 2)
     limits = Limits(arguments.seconds, arguments.steps, arguments.hang_after or patience_s)
     evidence = _watch(command, limits, context)
-    return NewRun(judge(evidence, "run", arguments.gpu_price), evidence)
+    report = judge(evidence, "run", arguments.gpu_price)
+    if any(item.settings for item in report.plan):
+        # It reads the job's source, with a parser that is slow to import.
+        from stoker.advisor.tuning.loader_settings import in_users_terms
+
+        report = in_users_terms(report, JobProfile(evidence))
+    return NewRun(report, evidence)
 
 
 def attach(arguments: AttachArguments, context: Context) -> NewRun:

@@ -1,28 +1,28 @@
-"""`stoker tune`, `stoker apply`, and the demo that shows them off."""
+"""`stoker tune`, and the demo that shows it off."""
 
 import importlib.util
 import sys
-import time
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from stoker.advisor import demo as demo_package
 from stoker.advisor.capabilities.base import Arguments, Context, NewRun, Progress
-from stoker.advisor.capabilities.catalog.tuning import ApplyArguments, TuneArguments
+from stoker.advisor.capabilities.catalog.tuning import TuneArguments
+from stoker.advisor.capabilities.handlers.proving import limits_for, sandbox_for, what_changed
 from stoker.advisor.diagnosis.judge import judge_profile
 from stoker.advisor.diagnosis.predictions import with_proven
 from stoker.advisor.diagnosis.profile import JobProfile
 from stoker.advisor.diagnosis.rules.gpu_preprocessing import after_tuning
 from stoker.advisor.judging.fixes import Need
-from stoker.advisor.report import saved
-from stoker.advisor.report.saved import proven_diff
+from stoker.advisor.proving.diffs import apply_diff
+from stoker.advisor.proving.look import look
+from stoker.advisor.report.saved import tuned_diff
 from stoker.advisor.report.schema import Report
 from stoker.advisor.report.tuning import Tuning
-from stoker.advisor.tuning import first_look
 from stoker.advisor.tuning.conclusion import conclude
-from stoker.advisor.tuning.diffs import apply_diff
-from stoker.advisor.tuning.tuner import Terms, try_changes
+from stoker.advisor.tuning.loader_settings import in_users_terms
+from stoker.advisor.tuning.tuner import Tuner
 from stoker.tools.errors import StokerError, UsageError
 from stoker.tools.evidence.job import JobEvidence
 from stoker.tools.job.command import Command
@@ -34,22 +34,11 @@ _NO_MORE_WORKERS = "More workers were not tried, as you ruled them out."
 
 
 def tune(arguments: TuneArguments, context: Context) -> NewRun:
-    command = Command.parse(arguments.command, arguments.cwd)
-    servers = tuple(filter(None, map(str.strip, (arguments.allow_server or "").split(","))))
-    with sandbox_folder() as scratch:
-        sandbox = Sandbox.choose(
-            command, arguments.isolation, arguments.allow_remote, scratch, servers
-        )
+    with sandbox_for(arguments) as sandbox:
         report, evidence = _tuned(sandbox, arguments, context)
     if arguments.apply and not context.cancelled.is_set():
-        report = _applied(report, command.cwd)
+        report = _applied(report, sandbox.command.cwd)
     return NewRun(report, evidence)
-
-
-def apply(arguments: ApplyArguments, context: Context) -> Report:
-    report = saved.load(arguments.id)
-    folder, diff = proven_diff(report)
-    return Report(command="apply", summary=_what_changed(apply_diff(diff, folder), report.tuning))
 
 
 def demo(_: Arguments, context: Context) -> NewRun:
@@ -75,40 +64,32 @@ def demo(_: Arguments, context: Context) -> NewRun:
 def _tuned(
     sandbox: Sandbox, arguments: TuneArguments, context: Context
 ) -> tuple[Report, JobEvidence]:
-    started_s = time.monotonic()
-    terms = Terms(
-        deadline_s=started_s + arguments.budget,
-        may_reorder=arguments.allow_reorder,
-        is_cancelled=context.cancelled.is_set,
-        say=lambda text: context.progress(
-            Progress(f"{time.monotonic() - started_s:.0f} s: {text}")
-        ),
-        fixed=context.fixed,
-    )
-    evidence = first_look.look(sandbox, terms)
+    limits = limits_for(arguments, context)
+    evidence = look(sandbox, limits, "as it is")
     refusal = sandbox.refusal()
     job = JobProfile(evidence)
+    if job.library.name == "tf.data" or (job.is_tensorflow and not (job.ranks and job.pipeline)):
+        raise StokerError(
+            "`stoker tune` tunes only PyTorch jobs, and this one uses TensorFlow. "
+            "`stoker run -- COMMAND` measures it, and names the tf.data stage to change."
+        )
     if job.ranks and len(job.all_ranks) < job.world_size:
         raise UsageError(SEVERAL_NODES)
-    report = judge_profile(job, "tune", arguments.gpu_price)
-    # Trials take the place of predictions, and nothing untried is proposed beside them.
-    plan = [item for item in report.plan if not (item.settings or Need.WORKERS in item.needs)]
-    report = replace(report, plan=plan, gaps=[*report.gaps, *sandbox.not_covered])
+    report = in_users_terms(judge_profile(job, "tune", arguments.gpu_price), job)
+    report = replace(report, gaps=[*report.gaps, *sandbox.not_covered])
     tuning = Tuning(result="inconclusive", isolation=sandbox.isolation, seconds=0, launches=1)
-    pipeline = job.pipeline if job.has_every_rank and report.verdict != "hang" else None
-    if pipeline and not context.cancelled.is_set():
-        causes = {finding.cause for finding in report.findings}
-        findings = try_changes(sandbox, job, pipeline, causes, terms)
-        report = conclude(report, tuning, job, pipeline, findings)
+    can_try = job.ranks and job.has_every_rank and report.verdict != "hang" and job.pipeline
+    if can_try and not context.cancelled.is_set():
+        found = Tuner(sandbox, limits, arguments.allow_reorder, context.fixed).tune(job, report)
+        report = conclude(report, tuning, job, found, sandbox.command)
         tuning = report.tuning or tuning
         if Need.WORKERS in context.fixed:
             report = replace(report, gaps=[_NO_MORE_WORKERS, *report.gaps])
         predictions = with_proven(report.predictions, tuning.speedup)
         report = replace(after_tuning(report), predictions=predictions)
     else:
-        report = _untried(report, refusal, out_of_time=time.monotonic() > terms.deadline_s)
-    tuning = replace(tuning, seconds=round(time.monotonic() - started_s, 1))
-    return replace(report, tuning=tuning), evidence
+        report = _untried(report, refusal, out_of_time=limits.left_s <= 0)
+    return replace(report, tuning=replace(tuning, seconds=round(limits.spent_s, 1))), evidence
 
 
 def _untried(report: Report, refusal: str | None, out_of_time: bool) -> Report:
@@ -134,7 +115,7 @@ def _untried(report: Report, refusal: str | None, out_of_time: bool) -> Report:
 
 def _applied(report: Report, folder: Path) -> Report:
     assert report.tuning
-    diff = report.plan[0].diff if report.plan else None
+    diff = tuned_diff(report)
     if not diff:
         return replace(report, summary=f"{report.summary} No file was changed: there is no diff.")
     try:
@@ -143,13 +124,6 @@ def _applied(report: Report, folder: Path) -> Report:
         return replace(report, failures=[str(error)])
     return replace(
         report,
-        summary=f"{report.summary} {_what_changed(names, report.tuning)}",
+        summary=f"{report.summary} {what_changed(names, report)}",
         tuning=replace(report.tuning, changed_files=names),
     )
-
-
-def _what_changed(names: list[str], tuning: Tuning | None) -> str:
-    sentences = [f"Changed {', '.join(names)}."]
-    if tuning and tuning.outside_the_diff:
-        sentences += ["The gain also needs this:", *tuning.outside_the_diff]
-    return " ".join(sentences)

@@ -132,8 +132,8 @@ JOBS = {
     + LOOP.format("pass", "pass"),
     "a method as a callback": "timer = threading.Timer(99, data.set_epoch, [1])\n"
     + LOOP.format("pass", "pass"),
-    "a sampler": "class Order:\n    def __iter__(self):\n        data.epoch += 1\n"
-    "        return iter(range(8))\nloader = DataLoader(data, 4, sampler=Order())\n"
+    "a sampler": "class TrialRequest:\n    def __iter__(self):\n        data.epoch += 1\n"
+    "        return iter(range(8))\nloader = DataLoader(data, 4, sampler=TrialRequest())\n"
     + LOOP.format("pass", "pass"),
     "a trainer's attribute": """
         class Trainer:
@@ -266,7 +266,7 @@ def sources(tmp_path_factory):
         (folder / "settings.py").write_text("SIZE = 1\ndef grow():\n    global SIZE\n    SIZE += 1")
     subprocess.run([sys.executable, "-c", RUNNER, json.dumps([*map(str, folders.values())])])
     return lambda name: LateWrites(
-        msgspec.json.decode((folders[name] / "state.json").read_bytes(), type=SharedState)
+        msgspec.json.decode((folders[name] / "state.json").read_bytes(), type=SharedState), {}
     )
 
 

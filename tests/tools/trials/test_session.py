@@ -8,13 +8,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from stoker.advisor.tuning.same_data import judge_samples
+from stoker.advisor.tuning.worker_samples import judge_samples
 from stoker.tools.evidence.processes import LoaderRecord, LoaderSettings
-from stoker.tools.evidence.trials import Order, Target
+from stoker.tools.evidence.trials import Target, TrialRequest
 from stoker.tools.job.command import Command
-from stoker.tools.trials.launch import Patience
 from stoker.tools.trials.sandbox import Sandbox
-from stoker.tools.trials.session import Session
+from stoker.tools.trials.session import Patience, Session
 from support import jobs
 
 LOOP = """
@@ -68,13 +67,15 @@ def processes_of(folder):
 
 def steps(workers, timed=12, kind="steps"):
     settings = {"num_workers": workers}
-    return Order(
+    return TrialRequest(
         kind=kind, settings=settings, timed=timed, forks=workers > 0, reads_in_trainer=not workers
     )
 
 
 def check(session, iterable=False):
-    order = Order(kind="samples", settings={"num_workers": 3}, timed=40, seconds=2, forks=True)
+    order = TrialRequest(
+        kind="samples", settings={"num_workers": 3}, timed=40, seconds=2, forks=True
+    )
     loader = LoaderRecord(dataset="Data", iterable=iterable, settings=LoaderSettings(num_workers=0))
     return judge_samples(session.carry_out(order), loader)
 
@@ -112,7 +113,7 @@ def test_one_launch_tries_many_settings_and_keeps_every_epoch_whole(isolation, t
 
 def test_a_file_opened_on_first_use_is_not_handed_to_workers_by_an_earlier_trial(tmp_path):
     with session_of(tmp_path, RECORDS.replace("OPENED", "None") + LOOP) as session:
-        caches = session.carry_out(Order(kind="caches", timed=2, reads_in_trainer=True))
+        caches = session.carry_out(TrialRequest(kind="caches", timed=2, reads_in_trainer=True))
 
         assert caches.answers[0].warm.wall_s > 0
         assert check(session).status == "verified"

@@ -1,4 +1,4 @@
-"""The probe's part in `stoker tune`. Unlike the rest of the probe, it changes what the job does.
+"""The probe's part in trials and proofs. Unlike the rest of the probe, it changes what a job does.
 
 Stoker and the job's ranks talk through files in the recording folder:
 
@@ -29,10 +29,15 @@ _PATCHES = {
 
 
 def install(folder: str) -> bool:
-    """Guards the process. Returns whether it takes orders, rather than being only watched."""
+    """Guards the process. Returns False if it is only to be watched."""
     with open(os.path.join(folder, RULES_FILE), encoding="utf-8") as file:
         rules = json.load(file)
     guards.install(folder, rules)
+    if rules["log"]:
+        from . import step_log
+
+        step_log.install(folder, rules["log"])
+        return True
     if rules["target"] is None:
         return False
 

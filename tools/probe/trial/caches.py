@@ -15,8 +15,8 @@ from . import sources
 _MAX_EVICTED_BYTES = 2_000_000_000
 
 
-def compare(loader: Any, feed: sources.Feed | None, order: dict[str, Any]) -> dict[str, Any]:
-    indices = (feed or sources.Feed(loader, 0)).take(order["timed"] + 1)
+def compare(loader: Any, feed: sources.BatchSource | None, order: dict[str, Any]) -> dict[str, Any]:
+    indices = (feed or sources.BatchSource(loader, 0)).take(order["timed"] + 1)
     settings = {
         "num_workers": min(loader.num_workers, 1),
         "persistent_workers": False,

@@ -37,7 +37,7 @@ class Runner:
         self._answer: dict[str, Any] = {}
         self._answered_s = 0.0
         self._stopwatch: Stopwatch | None = None
-        self._feed: sources.Feed | None = None
+        self._feed: sources.BatchSource | None = None
         self._twin: Any = None
         self._replay: Iterator[Any] | None = None
         self.source: Iterator[Any] = iter(())
@@ -158,11 +158,6 @@ class Runner:
         elif not self._feed:
             sources.apply_settings(self.target.loader, self._order["settings"])
         loader = self._twin if self._feed else self.target.loader
-        if self._order.pop("rereads", False):
-            count = self._order["skipped"] + self._order["timed"]
-            sources.read_ahead(lambda: self._iterate(loader), self._feed, count)
-            assert self._stopwatch
-            self._stopwatch.begin_wait()  # that was no wait
         source = self._iterate(loader) if left != 0 else iter(())
         self._answer["worker_pids"] = [worker.pid for worker in getattr(source, "_workers", ())]
         if self._order["kind"] == "replay" and left != 0:

@@ -7,15 +7,14 @@ import fcntl
 import hashlib
 import itertools
 import os
-import random
 import stat
 import sys
 import time
-import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from . import sources
+from . import chance, sources
+from .fingerprints import bytes_of
 
 _MAX_FIELDS = 32
 _MAX_STREAMED_SAMPLES = 20_000
@@ -32,7 +31,7 @@ class Digests:
 
     def seed(self, index: Any) -> None:
         if self._by_index:
-            _seed(zlib.crc32(ascii(index).encode()))
+            chance.seed_all(index)
 
     def __call__(self, data: Any) -> str:
         worker = sys.modules["torch.utils.data"].get_worker_info()
@@ -51,13 +50,13 @@ class _EqualSeeds:
     def __call__(self, worker_id: int) -> None:
         if self._initialize:
             self._initialize(worker_id)
-        _seed(0)
+        chance.seed_all()
 
 
-def read(loader: Any, feed: sources.Feed | None, order: dict[str, Any]) -> dict[str, Any]:
+def read(loader: Any, feed: sources.BatchSource | None, order: dict[str, Any]) -> dict[str, Any]:
     """`again` repeats `tried` with new workers: for a stream, with all of them seeded alike."""
     is_stream = isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset)
-    indices = None if is_stream else _indices(loader, feed or sources.Feed(loader, 0), order)
+    indices = None if is_stream else _indices(loader, feed or sources.BatchSource(loader, 0), order)
     workers = order["settings"].get("num_workers", loader.num_workers)
     readings = {
         "tried": (workers, indices, False),
@@ -70,7 +69,7 @@ def read(loader: Any, feed: sources.Feed | None, order: dict[str, Any]) -> dict[
     return {name: _read(loader, *readings[name], order["seconds"]) for name in in_turn}
 
 
-def _indices(loader: Any, feed: sources.Feed, order: dict[str, Any]) -> list[Any]:
+def _indices(loader: Any, feed: sources.BatchSource, order: dict[str, Any]) -> list[Any]:
     if loader.batch_sampler is None:
         return feed.take(order["timed"])
     found: dict[str, Any] = {}
@@ -145,15 +144,6 @@ def _read_handles() -> Iterator[_Handle]:
                 yield _Handle(number)
 
 
-def _seed(seed: int) -> None:
-    random.seed(seed)
-    sys.modules["torch"].default_generator.manual_seed(seed)
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(seed)
-        # default_rng() without a seed draws one from here.
-        numpy.random.bit_generator.randbits = random.getrandbits
-
-
 def _digests(value: Any) -> list[str]:
     found = []
     for field in itertools.islice(_fields(value), _MAX_FIELDS):
@@ -183,11 +173,8 @@ def _is_array(value: Any) -> bool:
 
 def _digest(value: Any) -> str:
     """Of all of the value, as a race may spoil only a few bytes. "?" where that can't be had."""
-    torch = sys.modules["torch"]
     if _is_array(value):
-        flat = value.detach().cpu().to_dense().reshape(-1)
-        flat = flat.clone(memory_format=torch.contiguous_format).view(torch.uint8)
-        content = flat.numpy().tobytes() if "numpy" in sys.modules else bytes(flat.tolist())
+        content = bytes_of(value.detach().cpu().to_dense())
     elif hasattr(value, "tobytes"):
         content = value.tobytes()
     elif isinstance(value, (tuple, list)):

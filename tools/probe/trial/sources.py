@@ -7,7 +7,6 @@ import copy
 import io
 import itertools
 import pickle
-import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -46,13 +45,17 @@ def stop_workers(iterator: Any) -> None:
 
 
 def batches_in_pass(loader: Any) -> int | None:
+    return length_of(loader._index_sampler)
+
+
+def length_of(sized: Any) -> int | None:
     try:
-        return len(loader._index_sampler)
+        return len(sized)
     except (TypeError, NotImplementedError):
         return None
 
 
-class Feed:
+class BatchSource:
     """One stream of indices for all of a launch's trials, so that none rereads another's samples.
 
     It ends each pass after as many batches as the job's own sampler would have, whatever was
@@ -74,9 +77,6 @@ class Feed:
     def __iter__(self) -> Iterator[Any]:
         return itertools.islice(self._stream, self.left)
 
-    def put_back(self, batches: list[Any]) -> None:
-        self._stream = itertools.chain(batches, self._stream)
-
     def _endless(self) -> Iterator[Any]:
         drawn_before = -1
         while self.drawn != drawn_before:  # a sampler that works only once
@@ -86,31 +86,16 @@ class Feed:
                 yield indices
 
 
-def feed_for(loader: Any, iterate: Any, earlier: Feed | None, skipped: int) -> Feed | None:
+def feed_for(
+    loader: Any, iterate: Any, earlier: BatchSource | None, skipped: int
+) -> BatchSource | None:
     """None for a loader that cannot be resumed under other settings: a stream, one of unknown
     length, or torchdata's, which keeps state of its own."""
     data, length = sys.modules["torch.utils.data"], batches_in_pass(loader)
     is_plain = iterate.__module__ == data.DataLoader.__module__
     if not (is_plain and length) or isinstance(loader.dataset, data.IterableDataset):
         return None
-    return Feed(loader, skipped + (earlier.drawn if earlier else 0))
-
-
-def read_ahead(begin_pass: Callable[[], Iterator[Any]], feed: Feed | None, count: int) -> None:
-    """Reads `count` batches as an earlier epoch would have. The next pass reads them again."""
-    torch = sys.modules["torch"]
-    seeds, left = (random.getstate(), torch.get_rng_state()), feed.left if feed else None
-    if feed:
-        batches = feed.take(count)
-        # In another order, each goes to any worker, as it does after a shuffle.
-        feed.put_back(batches + random.Random(0).sample(batches, len(batches)))
-        feed.left = len(batches)
-    for _ in itertools.islice(begin_pass(), count + bool(feed)):
-        pass
-    if feed:
-        feed.left = left
-    random.setstate(seeds[0])
-    torch.set_rng_state(seeds[1])
+    return BatchSource(loader, skipped + (earlier.drawn if earlier else 0))
 
 
 def replay(iterator: Iterator[Any]) -> Iterator[Any]:

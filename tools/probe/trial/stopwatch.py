@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Any
 
 
-class _Moment:
+class Moment:
     """When the host got somewhere or, on a GPU, when the device had done all that came before."""
 
     def __init__(self, event: Any) -> None:
@@ -17,37 +17,72 @@ class _Moment:
         self.seconds: float | None = None if event else perf_counter()
 
 
+class Clock:
+    """Gives moments on the host's clock, or on a GPU's without waiting for it."""
+
+    def __init__(self) -> None:
+        # That of the job's loss, if it is a GPU.
+        self.device: Any = None
+        self._origin: tuple[Any, float] | None = None
+        self._unread: deque[Moment] = deque()
+
+    def now(self) -> Moment:
+        if self.device is None or sys.modules["torch"].cuda.is_current_stream_capturing():
+            return Moment(None)
+        if self._origin is None:  # it ties the device's clock to the host's
+            self.drain()
+            self._origin = self._event(), perf_counter()
+        self._unread.append(Moment(self._event()))
+        return self._unread[-1]
+
+    def drain(self) -> None:
+        if self.device is not None:
+            sys.modules["torch"].cuda.synchronize(self.device)
+
+    def read(self) -> None:
+        """Fills in the seconds of each moment that the device has reached."""
+        if not self._unread or sys.modules["torch"].cuda.is_current_stream_capturing():
+            return
+        while self._origin and self._unread and self._unread[0].event.query():
+            moment = self._unread.popleft()
+            moment.seconds = self._origin[1] + self._origin[0].elapsed_time(moment.event) / 1000
+            moment.event = None
+
+    def _event(self) -> Any:
+        cuda = sys.modules["torch"].cuda
+        event = cuda.Event(enable_timing=True)
+        event.record(cuda.current_stream(self.device))
+        return event
+
+
 class _Step:
-    def __init__(self, position: int, waits: list[tuple[_Moment, _Moment]]) -> None:
+    def __init__(self, position: int, waits: list[tuple[Moment, Moment]]) -> None:
         # Its place since the workers or the pass began.
         self.position = position
         self.waits = waits
         self.delivered = waits[-1][1]
-        self.ended: _Moment | None = None
+        self.ended: Moment | None = None
 
 
-class Stopwatch:
+class Stopwatch(Clock):
     def __init__(self, order: dict[str, Any]) -> None:
+        super().__init__()
         self.steps: list[_Step] = []
         self.first_wait_s: float | None = None
-        # That of the job's loss, if it is a GPU.
-        self.device: Any = None
         self._order = order
         self._position = self._steady = 0
         self._pass_starts: list[int] = []
         self._is_in_step = False
-        self._waits: list[tuple[_Moment, _Moment]] = []
+        self._waits: list[tuple[Moment, Moment]] = []
         self._host_wait_s = 0.0
         # For each pass that ended: its last two steps, its last waits, and the next one's start.
-        self._pass_ends: list[tuple[list[_Step], list[tuple[_Moment, _Moment]], _Moment]] = []
-        self._origin: tuple[Any, float] | None = None
-        self._unread: deque[_Moment] = deque()
+        self._pass_ends: list[tuple[list[_Step], list[tuple[Moment, Moment]], Moment]] = []
 
     def end_pass(self) -> None:
         if self._position == 1 and self._is_in_step:  # next(iter(loader)) at every step
             self.end_step()
         elif self._position and len(self.steps) > 1:
-            self._pass_ends.append((self.steps[-2:], list(self._waits), self._now()))
+            self._pass_ends.append((self.steps[-2:], list(self._waits), self.now()))
 
     def begin_pass(self) -> None:
         self._position = 0
@@ -60,16 +95,16 @@ class Stopwatch:
     def end_step(self) -> None:
         if not self._is_in_step:
             return
-        self.steps[-1].ended, self._is_in_step = self._now(), False
+        self.steps[-1].ended, self._is_in_step = self.now(), False
         # Work that was queued during warm-up would hide the first waits.
         if self._position == self._order["skipped"] - 1 and not self._order["whole_passes"]:
             self.drain()
 
     def begin_wait(self) -> None:
-        self._asked, self._asked_s = self._now(), perf_counter()
+        self._asked, self._asked_s = self.now(), perf_counter()
 
     def end_wait(self) -> None:
-        self._waits.append((self._asked, self._now()))
+        self._waits.append((self._asked, self.now()))
         self._host_wait_s += perf_counter() - self._asked_s
 
     def deliver(self, counts: bool) -> None:
@@ -90,16 +125,9 @@ class Stopwatch:
             return True
         return not self._order["whole_passes"] and self._steady >= wanted
 
-    def drain(self) -> None:
-        if self.device is not None:
-            sys.modules["torch"].cuda.synchronize(self.device)
-
     def as_json(self) -> dict[str, Any]:
         """Returns the times of what the device has finished."""
-        while self._origin and self._unread and self._unread[0].event.query():
-            moment = self._unread.popleft()
-            moment.seconds = self._origin[1] + self._origin[0].elapsed_time(moment.event) / 1000
-            moment.event = None
+        self.read()
         between_s = [
             _seconds([(last.delivered, begun)])
             - _seconds(waits)
@@ -117,23 +145,8 @@ class Stopwatch:
             "first_wait_s": self.first_wait_s,
         }
 
-    def _now(self) -> _Moment:
-        if self.device is None:
-            return _Moment(None)
-        if self._origin is None:  # it ties the device's clock to the host's
-            self.drain()
-            self._origin = self._event(), perf_counter()
-        self._unread.append(_Moment(self._event()))
-        return self._unread[-1]
 
-    def _event(self) -> Any:
-        cuda = sys.modules["torch"].cuda
-        event = cuda.Event(enable_timing=True)
-        event.record(cuda.current_stream(self.device))
-        return event
-
-
-def _seconds(spans: list[tuple[_Moment, _Moment]]) -> float:
+def _seconds(spans: list[tuple[Moment, Moment]]) -> float:
     return sum((end.seconds or 0) - (start.seconds or 0) for start, end in spans)
 
 

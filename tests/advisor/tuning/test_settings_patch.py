@@ -5,10 +5,11 @@ import textwrap
 
 import pytest
 
-from stoker.advisor.tuning.diffs import apply_diff
-from stoker.advisor.tuning.handover import Handover
+from stoker.advisor.proving.diffs import apply_diff
+from stoker.advisor.tuning.settings_patch import SettingsPatch
 from stoker.tools.errors import StokerError
 from stoker.tools.evidence.stacks import Frame
+from stoker.tools.job.command import Command
 
 MORE = {"num_workers": 4, "persistent_workers": True}
 
@@ -22,19 +23,23 @@ def stack_of(path, functions=("<module>",)):
     )
 
 
+def diff_of(patch, folder):
+    return patch.change("", "").diff(folder)
+
+
 def hand_over(folder, source, settings, functions=("<module>",), words=(), name="train.py"):
     """The file as both `patch` and Stoker leave it, and the instructions."""
     path = folder / name
     path.write_bytes(before := source.encode())
-    handover = Handover(words, folder)
-    handover.set_on_loader(stack_of(path, functions), settings)
-    if diff := handover.diff():
+    patch = SettingsPatch(Command(["python", *words], folder), {}, {"num_workers": 0})
+    patch.set_on_loader(stack_of(path, functions), settings)
+    if diff := diff_of(patch, folder):
         subprocess.run(["patch", "-sp1", "--binary"], input=diff.encode(), cwd=folder, check=True)
         patched = path.read_bytes()
         path.write_bytes(before)
         assert apply_diff(diff, folder) == [name]
         assert path.read_bytes() == patched
-    return path.read_bytes().decode(), " ".join(handover.instructions)
+    return path.read_bytes().decode(), " ".join(patch.instructions)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +108,6 @@ def test_a_helper_that_builds_several_loaders_is_changed_where_it_is_called(
         ("p.add_argument('-j', '--workers', type=int)", "args.workers", [], "Pass --workers 4"),
         ("p.add_argument('--jobs', dest='n')\ncount = args.n", "count", [], "Pass --jobs 4"),
         ("", "os.environ['WORKERS']", [], "Set WORKERS=4 in the job's environment"),
-        ("", "cfg['data']['workers']", ["--config=run.yaml"], "Set workers to 4 in run.yaml:2"),
         ("", "cfg.data.workers", ["data.workers=0"], "Pass data.workers=4"),
         ("", "self.size", [], "where `self.size` (train.py:2) gets its value"),
     ],
@@ -111,7 +115,6 @@ def test_a_helper_that_builds_several_loaders_is_changed_where_it_is_called(
 def test_a_value_from_outside_is_named_and_the_patched_file_still_runs_without_it(
     preamble, value, words, instruction, tmp_path
 ):
-    (tmp_path / "run.yaml").write_text("data:\n  workers: 0\n")
     source = f"{preamble}\nDataLoader(d, num_workers={value}{{}})  # 1\n"
 
     after, said = hand_over(tmp_path, source.format(""), MORE, words=words)
@@ -132,13 +135,13 @@ def test_no_argument_is_added_beside_keywords_that_may_hold_it(tmp_path):
 def test_a_loader_that_a_framework_builds_is_set_through_the_framework(tmp_path):
     path = tmp_path / "train.py"
     path.write_text("trainer.train()  # 1\n")
-    handover = Handover([], tmp_path)
+    patch = SettingsPatch(Command(["python"], tmp_path), {}, {})
     inner = Frame("/env/site-packages/transformers/trainer.py", 1, "_get_dataloader")
 
-    handover.set_on_loader((*stack_of(path), inner), {"num_workers": 4})
+    patch.set_on_loader((*stack_of(path), inner), {"num_workers": 4})
 
-    assert handover.diff() is None
-    assert "TrainingArguments dataloader_num_workers=4" in handover.instructions[0]
+    assert diff_of(patch, tmp_path) is None
+    assert "TrainingArguments dataloader_num_workers=4" in patch.instructions[0]
 
 
 def test_threads_are_set_where_the_job_sets_them_or_else_before_the_loader(tmp_path):
@@ -157,9 +160,9 @@ def test_threads_are_set_where_the_job_sets_them_or_else_before_the_loader(tmp_p
     built_at, set_at = stack_of(path, ("main", "<module>"))
     added = []
     for frame in (set_at, None):
-        handover = Handover([], tmp_path)
-        handover.set_threads(1, frame, (built_at,))
-        added += [line for line in handover.diff().splitlines()[2:] if line[0] == "+"]
+        patch = SettingsPatch(Command(["python"], tmp_path), {}, {})
+        patch.set_threads(1, frame, (built_at,))
+        added += [line for line in diff_of(patch, tmp_path).splitlines()[2:] if line[0] == "+"]
 
     assert added == ["+torch.set_num_threads(1)  # 2", "+    torch.set_num_threads(1)"]
 
@@ -167,12 +170,15 @@ def test_threads_are_set_where_the_job_sets_them_or_else_before_the_loader(tmp_p
 def test_a_file_that_changed_since_the_tuning_is_left_alone(tmp_path):
     path = tmp_path / "train.py"
     path.write_text("DataLoader(d)  # 1\n")
-    handover = Handover([], tmp_path)
-    handover.set_on_loader(stack_of(path), MORE)
+    patch = SettingsPatch(Command(["python"], tmp_path), {}, {})
+    patch.set_on_loader(stack_of(path), MORE)
+    change = patch.change("", "")
     path.write_text("DataLoader(other)\n")
 
-    with pytest.raises(StokerError, match=r"has changed since.*Tune it again"):
-        apply_diff(handover.diff(), tmp_path)
+    with pytest.raises(
+        StokerError, match=r"Nothing was applied.*other lines than the patch expects"
+    ):
+        apply_diff(change.diff(tmp_path), tmp_path)
     assert path.read_text() == "DataLoader(other)\n"
 
 
@@ -202,3 +208,103 @@ def test_a_data_module_is_changed_where_it_is_made(tmp_path):
         source.format(4),
         "",
     )
+
+
+def change_for(folder, files, words=(), functions=("<module>",), below=()):
+    """Returns each changed file's added lines, the command, and the settings left to inject."""
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(textwrap.dedent(text))
+    command = Command(["python", *words], folder)
+    patch = SettingsPatch(command, {}, {"num_workers": 0})
+    patch.set_on_loader((*stack_of(folder / "train.py", functions), *below), {"num_workers": 3})
+    change = patch.change("", "")
+    added = [line[1:] for line in (change.diff(folder) or "").splitlines() if line[0] == "+"]
+    return [line.strip() for line in added], change.command(command).shown, change.settings
+
+
+FACTORY = """\
+    def make(data, num_workers=1, kind=DataLoader):
+        options = {}
+        return kind(data, **options)  # 2
+    parser.add_argument("-j", "--workers")
+    make(data, num_workers=args.workers)  # 1
+"""
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "dict(num_workers=num_workers)",
+        "{'num_workers': num_workers}",
+        "{}; options['num_workers'] = num_workers",
+    ],
+)
+def test_a_flag_is_found_through_a_factory_and_its_keywords(options, tmp_path):
+    files = {"train.py": FACTORY.format(options)}
+
+    found = change_for(tmp_path, files, ["--workers", "0"], ("<module>", "make"))
+
+    assert found == ([], ["python", "--workers", "3"], {})
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "changed"),
+    [
+        ("a.yaml", "val:\n  workers: 0\ndata:\n  workers: 0  # few\n", "workers: 3  # few"),
+        ("a.json", '{"data": {"workers": 0, "batch": 0}}', '{"data": {"workers": 3, "batch": 0}}'),
+        ("conf/a.toml", "[test]\nworkers = 0\n[data]\nworkers=0\n", "workers=3"),
+    ],
+)
+def test_a_value_from_a_config_file_is_changed_in_that_file(name, text, changed, tmp_path):
+    files = {"train.py": "DataLoader(d, num_workers=cfg['data']['workers'])  # 1\n", name: text}
+
+    assert change_for(tmp_path, files) == ([f"++ b/{name}", changed], ["python"], {})
+
+
+HYDRA = """\
+    class Data(LightningDataModule):
+        def __init__(self, num_workers=4):
+            self.save_hyperparameters()
+        def train_dataloader(self):
+            return DataLoader(d, num_workers=self.hparams.num_workers)  # 2
+    @hydra.main()
+    def main(config):
+        trainer.fit(model, Data(**config.data))  # 1
+"""
+
+
+@pytest.mark.parametrize("given", [[], ["data.num_workers=0"]])
+def test_hydra_gets_an_override_where_no_one_file_has_the_value(given, tmp_path):
+    groups = dict.fromkeys(["conf/data/a.yaml", "conf/data/b.yaml"], "num_workers: 0\n")
+
+    found = change_for(tmp_path, {"train.py": HYDRA, **groups}, given, ("main", "train_dataloader"))
+
+    assert found == ([], ["python", "data.num_workers=3"], {})
+
+
+@pytest.mark.parametrize(
+    ("library", "source", "added", "words"),
+    [
+        (
+            "transformers/trainer.py",
+            "args = TrainingArguments('out')",
+            "args = TrainingArguments('out', dataloader_num_workers=3)",
+            [],
+        ),
+        ("transformers/trainer.py", "HfArgumentParser(A)", None, ["--dataloader_num_workers", "3"]),
+        ("ultralytics/data/build.py", "yolo.train(workers=0)", "yolo.train(workers=3)", []),
+    ],
+)
+def test_a_framework_gets_its_own_option(library, source, added, words, tmp_path):
+    inner = Frame(f"/env/site-packages/{library}", 1, "build")
+
+    found = change_for(tmp_path, {"train.py": f"{source}\nfit()  # 1\n"}, below=[inner])
+
+    assert found == (["++ b/train.py", added] if added else [], ["python", *words], {})
+
+
+def test_only_what_cannot_be_placed_is_set_from_outside(tmp_path):
+    files = {"train.py": "DataLoader(d, num_workers=pick())  # 1\n"}
+
+    assert change_for(tmp_path, files) == ([], ["python"], {"num_workers": 3})

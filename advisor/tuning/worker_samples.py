@@ -6,7 +6,7 @@ from itertools import combinations
 from typing import Literal, NamedTuple
 
 from stoker.tools.evidence.processes import LoaderRecord
-from stoker.tools.evidence.trials import Outcome, SampleReading
+from stoker.tools.evidence.trials import SampleReading, TrialResult
 from stoker.tools.trials.launch import last_error
 
 Rows = list[tuple[str, ...]]
@@ -25,7 +25,7 @@ class SameData(NamedTuple):
     fewer_may_pass: bool = False
 
 
-def judge_samples(outcome: Outcome, loader: LoaderRecord) -> SameData:
+def judge_samples(outcome: TrialResult, loader: LoaderRecord) -> SameData:
     if outcome.status != "done":
         status: Literal["failed", "unknown"] = "unknown" if outcome.status == "ended" else "failed"
         return SameData(status, f"Reading samples did not finish. {outcome.detail}", True)

@@ -1,6 +1,8 @@
-"""A user's Python file, with edits that keep its formatting."""
+"""The user's Python files, with edits that keep their formatting."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,11 +18,11 @@ _TIGHT = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
 
 
 class Source:
-    """Raises OSError, ValueError or cst.ParserSyntaxError for a file that it cannot edit."""
+    """Raises ValueError or cst.ParserSyntaxError for a file that it cannot edit."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, content: bytes) -> None:
         self.path = path
-        self.text = path.read_bytes().decode()
+        self.text = content.decode()
         wrapper = MetadataWrapper(cst.parse_module(self.text))
         self.module = wrapper.module
         self._positions = wrapper.resolve(PositionProvider)
@@ -41,9 +43,13 @@ class Source:
         )
 
     def origin(self, given: cst.BaseExpression) -> cst.Param | cst.BaseExpression | None:
-        """The one parameter or assignment that gives a name, or `self.name`, its value."""
+        """Returns the one parameter or assignment that gives a name or `self.name` its value."""
         targets: Sequence[cst.CSTNode] = []
-        if isinstance(given, cst.Name):
+        if self.code(given).startswith("self.hparams.") and isinstance(given, cst.Attribute):
+            # Lightning keeps the constructor's arguments there.
+            parameter = matchers.Param(matchers.Name(given.attr.value))
+            targets = matchers.findall(self.enclosing(given, cst.ClassDef) or given, parameter)[:1]
+        elif isinstance(given, cst.Name):
             targets = [each.node for each in self.assignments(given.value, given)]
         elif matchers.matches(given, _OWN_ATTRIBUTE) and (
             owner := self.enclosing(given, cst.ClassDef)
@@ -55,6 +61,24 @@ class Source:
         if len(targets) != 1:
             return None
         return targets[0] if isinstance(targets[0], cst.Param) else self._assigned_to(targets[0])
+
+    def entries(self, name: cst.BaseExpression, made: cst.CSTNode) -> dict[str, cst.BaseExpression]:
+        """Returns a dictionary's values by key: those that it is made with, and those set later.
+
+        Whatever is spread into it has the key "**".
+        """
+        found: dict[str, cst.BaseExpression] = {}
+        if isinstance(made, cst.Call) and name_of(made) == "dict":
+            found = {each.keyword.value if each.keyword else "**": each.value for each in made.args}
+        for each in made.elements if isinstance(made, cst.Dict) else ():
+            found[
+                self.code(each.key).strip("'\"") if isinstance(each, cst.DictElement) else "**"
+            ] = each.value
+        scope = self.enclosing(name, cst.FunctionDef) or self.module
+        for item in find_all(scope, cst.Subscript):
+            if item.value.deep_equals(name) and (value := self._assigned_to(item)):
+                found[self.code(item.slice[0]).strip("'\"")] = value
+        return found
 
     def is_read_elsewhere(self, given: cst.BaseExpression) -> bool:
         if not isinstance(given, cst.Name):
@@ -70,10 +94,8 @@ class Source:
         return cst.ensure_type(statement, cst.Assign).value if is_plain else None
 
     def calls(self, line: int | None = None) -> list[cst.Call]:
-        """Python gives a call the line on which its name ends, or that on which it begins."""
-        found = [
-            cst.ensure_type(n, cst.Call) for n in matchers.findall(self.module, matchers.Call())
-        ]
+        """Returns the calls on a line: that on which a call's name ends, or on which it begins."""
+        found = find_all(self.module, cst.Call)
         return [
             call
             for call in found
@@ -89,6 +111,20 @@ class Source:
 
     def add_argument(self, call: cst.Call, name: str, code: str) -> None:
         self._edits.append((call, lambda latest: _with_argument(latest, name, code)))
+
+    def add_entry(self, made: cst.Call | cst.Dict, key: str, code: str) -> None:
+        """Adds a key to a dictionary, whether dict() or braces make it."""
+        if isinstance(made, cst.Call):
+            return self.add_argument(made, key, code)
+
+        def add(latest: cst.Dict) -> cst.Dict:
+            added = cst.DictElement(cst.SimpleString(f'"{key}"'), cst.parse_expression(code))
+            *others, last = latest.elements or [added]
+            gap = others[-1].comma if others else cst.MaybeSentinel.DEFAULT
+            old = [*others, last.with_changes(comma=gap)] if latest.elements else []
+            return latest.with_changes(elements=[*old, added.with_changes(comma=last.comma)])
+
+        return self._edits.append((made, add))
 
     def remove_argument(self, call: cst.Call, name: str) -> None:
         self._edits.append((call, lambda latest: _without_argument(latest, name)))
@@ -110,7 +146,10 @@ class Source:
         self._edits.append((node, insert))
 
     def edited(self) -> str:
-        edits = self._edits
+        """Returns the text with the edits made so far, and forgets them."""
+        edits, self._edits = self._edits, []
+        if not edits:
+            return self.text
 
         class Editor(cst.CSTTransformer):
             def on_leave(self, original_node: Any, updated_node: Any) -> Any:
@@ -121,6 +160,42 @@ class Source:
 
         mark = "\ufeff" if self.text.startswith("\ufeff") else ""
         return mark + self.module.visit(Editor()).code.removeprefix("\ufeff")
+
+
+class Sources:
+    """The files below a folder as earlier changes have left them, each opened once."""
+
+    def __init__(self, folder: Path, files: Mapping[Path, bytes | None]) -> None:
+        self._folder, self._files = folder.resolve(), files
+        self._opened: dict[Path, Source | None] = {}
+
+    @property
+    def opened(self) -> list[Source]:
+        return list(filter(None, self._opened.values()))
+
+    def get(self, file: str | Path) -> Source | None:
+        """Returns None for a file that `patch -p1` could not reach, or that is not UTF-8 Python."""
+        path = Path(file).resolve()
+        if path not in self._opened:
+            self._opened[path] = None
+            with suppress(OSError, ValueError, cst.ParserSyntaxError):
+                if path.is_relative_to(self._folder):
+                    self._opened[path] = Source(path, self._files.get(path) or path.read_bytes())
+        return self._opened[path]
+
+    def name(self, path: Path) -> str:
+        return os.path.relpath(path.resolve(), self._folder)
+
+    def edited(self) -> dict[Path, bytes | None]:
+        """Returns each file that its edits change, and forgets the edits."""
+        texts = {source: source.edited() for source in self.opened}
+        return {source.path: text.encode() for source, text in texts.items() if text != source.text}
+
+
+def find_all(root: cst.CSTNode, kind: type[NodeT]) -> list[NodeT]:
+    """Returns the nodes of that kind at or below a node, outermost first."""
+    found = matchers.findall(root, matchers.MatchIfTrue(lambda node: isinstance(node, kind)))
+    return [cst.ensure_type(node, kind) for node in found]
 
 
 def name_of(call: cst.Call) -> str:

@@ -1,0 +1,1 @@
+"""Times a change to a job, and checks what the model is fed."""

@@ -1,0 +1,226 @@
+"""Tells data that differs only by chance, in its order or its random draws, from other data.
+
+The baseline is the yardstick throughout: a change must repeat itself no more than the baseline
+does, mix its samples as well, and lie no further from it than its own other draws do.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from statistics import median
+
+import numpy as np
+
+from stoker.advisor.proving.same_data import (
+    NORM,
+    TOLERANCE,
+    Table,
+    counterpart,
+    distances,
+    rows_apart,
+    sketches,
+)
+from stoker.tools.evidence.step_logs import Field, Step
+from stoker.tools.trials.logged_launch import LaunchLog
+
+Sample = tuple[int, ...]
+
+# In standard errors. Chance passes it for about one tensor in 200, over all of its measures.
+_SURE = 3.9
+LEAST_BATCHES = 24
+_LEAST_MIXING_SHARE = 0.75
+_LINED_UP_SHARE = 0.8
+_GROUP_ROWS = 16
+
+
+def have_same_draws(baseline: LaunchLog, other: LaunchLog) -> bool:
+    """Returns whether the other launch has so far drawn just the baseline's random numbers."""
+    rates = [log.draws.total() / max(log.step_count, 1) for log in (baseline, other)]
+    return other.draws.keys() <= baseline.draws.keys() and rates[1] >= rates[0] / 2
+
+
+def lost_randomness(baseline: LaunchLog, patched: LaunchLog) -> str | None:
+    """Returns how the change has made the data less random, or otherwise shuffled, if it has."""
+    jumps = [
+        [share for rank in log.ranks.values() for share in rank.jump_shares]
+        for log in (baseline, patched)
+    ]
+    if all(jumps):
+        before, after = map(median, jumps)
+        if max(before, after) > 4 * min(before, after) + 0.02:
+            return (
+                f"The samples are shuffled far {'less' if after < before else 'more'} than before."
+            )
+    count = min(baseline.step_count, patched.step_count)
+    for field in first_fields(baseline):
+        old, new = ([f.digests for f in column(log, field, count)] for log in (baseline, patched))
+        if _repeats_more(*(Counter(row for rows in side for row in rows) for side in (old, new))):
+            return (
+                f"Samples of `{field.name}` come again unchanged, where they were new each time. "
+                "A random augmentation may be cached, or gone."
+            )
+        if _repeats_more(*(Counter(tuple(sorted(rows)) for rows in side) for side in (old, new))):
+            return "Whole batches come again, where each epoch had its own shuffle."
+    if _repeats_more(baseline.draws, patched.draws):
+        return "Workers or epochs draw the same random numbers, where each had its own."
+    return None
+
+
+def _repeats_more(baseline: Counter, patched: Counter) -> bool:  # type: ignore[type-arg]
+    count = min(baseline.total(), patched.total())
+    if not count:
+        return False
+    before, after = (1 - len(side) / side.total() for side in (baseline, patched))
+    share = (before + after) / 2
+    return bool(after - before > (_SURE * (2 * share * (1 - share) * count) ** 0.5 + 3) / count)
+
+
+def first_fields(log: LaunchLog) -> list[Field]:
+    return log.first_rank.steps[0].fields
+
+
+def _steps(log: LaunchLog, count: int | None = None) -> Iterator[Step]:
+    """Yields each step of every rank, in the order of training."""
+    ranks = [log.ranks[number].steps[:count] for number in sorted(log.ranks)]
+    return (step for steps in zip(*ranks, strict=False) for step in steps)
+
+
+def column(log: LaunchLog, field: Field, count: int | None = None) -> list[Field]:
+    """Returns the tensor that stands at the field's place in each step that has one."""
+    return [found for step in _steps(log, count) if (found := counterpart(field, step))]
+
+
+def differing_steps(first: LaunchLog, second: LaunchLog, field: Field) -> list[bool]:
+    count = min(first.step_count, second.step_count)
+    pairs = zip(column(first, field, count), column(second, field, count), strict=False)
+    return [bool(rows_apart(*pair)) for pair in pairs]
+
+
+def varies(log: LaunchLog, field: Field) -> bool:
+    """Returns whether the field has a row for each sample, and not the same in every step."""
+    found = column(log, field)
+    has_rows = len(field.digests) == max(len(each.digests) for each in first_fields(log))
+    return has_rows and any(each.digests != found[0].digests for each in found)
+
+
+def whole_epochs(log: LaunchLog) -> int:
+    """Returns how many of the log's first steps make up whole epochs."""
+    if any(rank.cut_after for rank in log.ranks.values()):
+        return 0
+    return log.step_count if log.has_finished else max(log.first_rank.epochs, default=0)
+
+
+def samples_of(log: LaunchLog, fields: Sequence[Field]) -> list[list[Sample]]:
+    """Returns each batch of the whole epochs, with each sample as its digests in these fields."""
+    columns = [column(log, field, whole_epochs(log)) for field in fields]
+    return [
+        list(zip(*(field.digests for field in step), strict=False))
+        for step in zip(*columns, strict=False)
+    ]
+
+
+def have_same_samples(baseline: LaunchLog, other: LaunchLog, fields: Sequence[Field]) -> bool:
+    """Returns whether whole epochs hold the same samples, in batches of the same size."""
+    batches = [samples_of(log, fields) for log in (baseline, other)]
+    if not all(batches) or len({max(map(len, side)) for side in batches}) > 1:
+        return False
+    old, new = (Counter(sample for batch in side for sample in batch) for side in batches)
+    epochs = baseline.first_rank.epochs.values()
+    # drop_last leaves out other samples after each shuffle.
+    dropped = (
+        max((each.samples or 0) - old.total() // len(epochs) for each in epochs) if epochs else 0
+    )
+    is_remainder = 0 < dropped < len(batches[0][0]) * len(baseline.ranks)
+    spared = dropped * len(epochs) if is_remainder else 0
+    return old.total() == new.total() and (old - new).total() <= spared
+
+
+def mixing(batches: list[list[Sample]]) -> Table | None:
+    """Returns how far samples move between epochs, and how their batches break up, from 0 to 1.
+
+    None if no sample came twice.
+    """
+    places = defaultdict(list)
+    for number, batch in enumerate(batches):
+        for sample in batch:
+            places[sample].append(number)
+    moves = np.array([(found[0], found[len(found) // 2]) for found in places.values() if found[1:]])
+    if len(moves) < LEAST_BATCHES:
+        return None
+    spread = np.std(moves[:, 1] - moves[:, 0]) / (np.ptp(moves[:, 0]) + 1)
+    return np.array([spread, len(np.unique(moves, axis=0)) / len(moves)])
+
+
+def mixes_as_well(before: Table, after: Table) -> bool:
+    """An order that was fixed is part of the data, so only a shuffle may give way to another."""
+    return bool(before[0] > 0 and (after >= _LEAST_MIXING_SHARE * before).all())
+
+
+class Draws:
+    """One random field in three launches: the baseline, its other draws, and the change."""
+
+    def __init__(
+        self, logs: Sequence[LaunchLog], field: Field, sorted_by: Collection[Field]
+    ) -> None:
+        """With `sorted_by`, the launches have other orders, and are matched by those fields."""
+        self.field = field
+        if sorted_by:
+            tables = [_sorted_table(log, field, list(sorted_by)) for log in logs]
+            count = min(map(len, tables))
+            groups = [
+                [t[n : n + _GROUP_ROWS] for t in tables] for n in range(0, count, _GROUP_ROWS)
+            ]
+        else:
+            count = min(log.step_count for log in logs)
+            steps = zip(*(column(log, field, count) for log in logs), strict=False)
+            # A batch that comes again with the same seed is no further evidence.
+            fresh = {tuple(step[1].digests): step for step in steps}
+            groups = [[sketches(each) for each in step] for step in fresh.values()]
+        groups = [group for group in groups if len({len(table) for table in group}) == 1]
+        self.batches = len(groups)
+        self._starts = np.cumsum([0, *(len(group[0]) for group in groups[:-1])])
+        self._base, self._other, self._patched = (
+            np.concatenate([group[side] for group in groups] or [sketches(field)])
+            for side in range(3)
+        )
+
+    @property
+    def line_up(self) -> bool:
+        """Whether the change made the baseline's own draws, so that chance explains nothing."""
+        by_chance = distances(self._base, self._other)
+        drawn = by_chance > TOLERANCE * self._base[:, NORM]
+        close = distances(self._base, self._patched)[drawn] < by_chance[drawn] / 10
+        return bool(drawn.any() and close.mean() > _LINED_UP_SHARE)
+
+    @property
+    def tell_samples_apart(self) -> bool:
+        """Whether two draws of one sample are far more alike than draws of two samples."""
+        own, others = (np.abs(self._base - np.roll(self._other, n, axis=0)) for n in (0, 1))
+        return bool((own.mean(axis=0) < others.mean(axis=0) / 2).any())
+
+    @property
+    def are_alike(self) -> bool:
+        """Whether the change and the baseline could swap places, as seen from the other draws."""
+        old, new = (self._measures(side) for side in (self._base, self._patched))
+        noise = 10 * TOLERANCE * np.median(self._other[:, NORM])
+        sums = np.add.reduceat(np.where(np.abs(new - old) > noise, new - old, 0), self._starts)
+        # One draw for a whole batch moves all of its samples the same way.
+        shifts = [
+            np.abs(np.add.reduceat(side - self._other, self._starts))
+            for side in (self._base, self._patched)
+        ]
+        sums = np.hstack(
+            [sums, np.where(np.abs(np.diff(shifts, axis=0)[0]) > noise, shifts[1] - shifts[0], 0)]
+        )
+        is_biased = np.abs(sums.sum(axis=0)) > _SURE * np.sqrt((sums**2).sum(axis=0))
+        furthest = [np.abs(side - self._other).max(axis=0) for side in (self._base, self._patched)]
+        return not (is_biased.any() or (furthest[1] > 3 * furthest[0] + noise).any())
+
+    def _measures(self, table: Table) -> Table:
+        centre = np.median(self._other, axis=0)
+        return np.hstack([table, np.abs(table - self._other), np.abs(table - centre)])
+
+
+def _sorted_table(log: LaunchLog, field: Field, steady: list[Field]) -> Table:
+    samples = [sample for batch in samples_of(log, [*steady, field]) for sample in batch]
+    table = np.concatenate([sketches(each) for each in column(log, field, whole_epochs(log))])
+    return table[sorted(range(len(samples)), key=samples.__getitem__)]

@@ -1,0 +1,231 @@
+"""Decides whether a change keeps the data, in as few launches as the evidence allows.
+
+Both sides first run with the job's own seeds. If their data differs and so do their random
+numbers, they run again with a seed for each batch. What still differs is then set against how
+the baseline differs from itself.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from stoker.advisor.proving import chance
+from stoker.advisor.proving.change import Change
+from stoker.advisor.proving.launcher import Launcher
+from stoker.advisor.proving.same_data import Comparison, counterpart, describe
+from stoker.advisor.report.tuning import DataVerdict, Difference, Variation
+from stoker.tools.evidence.step_logs import Field
+from stoker.tools.trials.logged_launch import LaunchLog
+
+# Another order shows as a difference at least this large, as a share of the norm.
+_REORDERED_SIZE = 0.01
+_ALL_RANDOM = (
+    "The change draws other random numbers, and no part of a sample stays the same under other "
+    "draws, so nothing shows that these are the same samples."
+)
+_NO_WHOLE_EPOCH = (
+    "The samples come in another order, and too little of an epoch was seen to match them up, or "
+    "to tell that they are still shuffled. Raise --budget, or use a smaller data set."
+)
+
+
+@dataclass
+class DataCheck:
+    verdict: DataVerdict
+    baseline: LaunchLog
+    patched: LaunchLog
+    steps: int
+    differs_by: list[Variation] = field(default_factory=list)
+    difference: Difference | None = None
+    reason: str | None = None
+
+
+class _Sides:
+    """A baseline's launch, and the change's with the same seeds."""
+
+    def __init__(self, launcher: Launcher, change: Change, batch_seed: int | None) -> None:
+        self.baseline = launcher.baseline_data(batch_seed)
+        self._launch: Callable[[Callable[[LaunchLog], bool]], LaunchLog] = lambda has_enough: (
+            launcher.data(change, has_enough, batch_seed)
+        )
+        self._change = change
+        self.run(may_stop_early=batch_seed is None)
+
+    def run(self, may_stop_early: bool) -> None:
+        self.comparison = Comparison(self.baseline)
+        self.was_stopped_early = False
+
+        def has_enough(log: LaunchLog) -> bool:
+            self.patched = log
+            mismatch = self.comparison.advance(log)
+            self.was_stopped_early = may_stop_early and bool(mismatch) and self.is_plain
+            if mismatch:
+                return self.was_stopped_early or _has_as_many_epochs(self.baseline, log)
+            return log.step_count >= self.baseline.step_count + self.baseline.has_finished
+
+        self._launch(has_enough)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the first difference is neither of other draws nor of another order."""
+        return chance.have_same_draws(self.baseline, self.patched) and not self.may_be_reordered
+
+    @property
+    def may_be_reordered(self) -> bool:
+        mismatch = self.comparison.mismatch
+        if not (mismatch and mismatch.baseline and mismatch.patched):
+            return False
+        logs = [log.ranks[mismatch.rank] for log in (self.baseline, self.patched)]
+        common = min(len(log.jump_shares) for log in logs)
+        has_same_indices = common and logs[0].jump_shares[:common] == logs[1].jump_shares[:common]
+        old, new = (log.steps[mismatch.step_index] for log in logs)
+        moved = [
+            (other := counterpart(each, new)) is None or other.digests != each.digests
+            for each in old.fields
+            if len(set(each.digests)) > 1 or each is mismatch.baseline
+        ]
+        size = describe(mismatch, self.baseline, self.patched).size
+        is_large = size is None or size > _REORDERED_SIZE
+        return all(moved) and is_large and (self._change.may_reorder or not has_same_indices)
+
+    def conclude(
+        self, verdict: DataVerdict, *differs_by: Variation, reason: str | None = None
+    ) -> DataCheck:
+        mismatch, is_over = self.comparison.mismatch, verdict == "different"
+        difference = describe(mismatch, self.baseline, self.patched) if mismatch else None
+        rounding: list[Variation] = ["rounding"] if self.comparison.is_rounded else []
+        whole = min(self.baseline.step_count, self.patched.step_count)
+        return DataCheck(
+            "equivalent" if verdict == "identical" and rounding else verdict,
+            self.baseline,
+            self.patched,
+            self.comparison.steps if is_over else whole,
+            [] if verdict in ("different", "unknown") else [*differs_by, *rounding],
+            difference,
+            reason,
+        )
+
+
+def _has_as_many_epochs(baseline: LaunchLog, log: LaunchLog) -> bool:
+    """A stream's workers each have a last batch, so its epochs may have more steps than before."""
+    wanted, begun = (len(each.first_rank.epochs) for each in (baseline, log))
+    is_level = log.step_count >= baseline.step_count and not baseline.has_finished
+    return (is_level and not 0 < begun < wanted) or log.step_count > 1.5 * baseline.step_count
+
+
+def check_data(launcher: Launcher, change: Change) -> DataCheck:
+    sides = _Sides(launcher, change, None)
+    baseline, mismatch = sides.baseline, sides.comparison.mismatch
+    if cut := _trouble_with_cut(sides):
+        return cut
+    if not mismatch:
+        return sides.conclude("identical")
+    if sides.was_stopped_early:
+        if _repeats_itself(launcher, baseline, mismatch.step_index + 1):
+            return sides.conclude("different")
+        sides.run(may_stop_early=False)
+    if loss := chance.lost_randomness(baseline, sides.patched):
+        return sides.conclude("different", reason=loss)
+    fields = [each for each in chance.first_fields(baseline) if _is_shared(sides, each)]
+    if sides.may_be_reordered and _has_other_order(sides, fields, change):
+        return sides.conclude("equivalent", "order")
+    if chance.have_same_draws(baseline, sides.patched):
+        return _against_chance(sides, launcher.baseline_again(), change)
+    seeded = _Sides(launcher, change, batch_seed=0)
+    if not seeded.comparison.mismatch:
+        found = seeded.conclude("equivalent", "draws")
+    else:
+        found = _against_chance(seeded, launcher.baseline_data(batch_seed=1), change)
+    found.baseline, found.patched = baseline, sides.patched  # their times are the job's own
+    return found
+
+
+def _trouble_with_cut(sides: _Sides) -> DataCheck | None:
+    """Compares the lengths of epochs that were not seen whole."""
+    old, new = (log.first_rank for log in (sides.baseline, sides.patched))
+    mismatch = sides.comparison.mismatch
+    if not old.cut_after or (mismatch and mismatch.step_index < old.cut_after):
+        return None
+    if not new.cut_after:
+        why = "An epoch is too long to wait for, and the changed job has no DataLoader to restart."
+        return sides.conclude("unknown", reason=why)
+    before, after = (next(iter(log.epochs.values())).batches for log in (old, new))
+    if before and after and before != after:
+        return sides.conclude("different", reason=f"An epoch has {after} batches, not {before}.")
+    return None
+
+
+def _repeats_itself(launcher: Launcher, baseline: LaunchLog, steps: int) -> bool:
+    """Returns whether another launch of the baseline gives the same data for that many steps."""
+    again = launcher.baseline_again(agreed_steps=steps)
+    mismatch = Comparison(baseline).advance(again)
+    return not mismatch or mismatch.step_index >= steps
+
+
+def _is_shared(sides: _Sides, field: Field) -> bool:
+    """A tensor that only leads up to the weights counts if the change has one in its place."""
+    return field.meets_weights or bool(chance.column(sides.patched, field, 1))
+
+
+def _has_other_order(sides: _Sides, fields: Sequence[Field], change: Change) -> bool:
+    """Returns whether these fields hold the same samples, in an order that is as good."""
+    varying = [each for each in fields if chance.varies(sides.baseline, each)]
+    if not (varying and chance.have_same_samples(sides.baseline, sides.patched, varying)):
+        return False
+    logs = (sides.baseline, sides.patched)
+    ranks = [log.first_rank for log in logs]
+    workers = {each.workers for rank in ranks for each in rank.epochs.values()}
+    has_indices = all(rank.jump_shares for rank in ranks)
+    before, after = (chance.mixing(chance.samples_of(log, varying)) for log in logs)
+    if change.may_reorder or (
+        len(workers) > 1 and not has_indices and (before is None or not before[0])
+    ):
+        return True  # a stream's workers take turns
+    return has_indices if before is None or after is None else chance.mixes_as_well(before, after)
+
+
+def _against_chance(sides: _Sides, again: LaunchLog, change: Change) -> DataCheck:
+    """Judges what differs by how the baseline differs from `again`, its other draws."""
+    baseline, patched, mismatch = sides.baseline, sides.patched, sides.comparison.mismatch
+    fields = [each for each in chance.first_fields(baseline) if _is_shared(sides, each)]
+    if mismatch and not (mismatch.baseline and mismatch.patched):
+        return sides.conclude("different")
+    random = [each for each in fields if any(chance.differing_steps(baseline, again, each))]
+    steady = [each for each in fields if each not in random]
+    anchors = [each for each in steady if chance.varies(baseline, each)]
+    changed = [each for each in fields if any(chance.differing_steps(baseline, patched, each))]
+    is_reordered = any(each in changed for each in steady)
+    if not anchors:  # the order itself may be random
+        anchors = [each for each in random if chance.have_same_samples(baseline, again, [each])]
+        anchors = [each for each in anchors if chance.varies(baseline, each)]
+        is_reordered |= bool(anchors)
+    if is_reordered and not sides.may_be_reordered:
+        sides.comparison.focus_on(patched, [each for each in steady if each in changed])
+        return sides.conclude("different")
+    if is_reordered and not _has_other_order(sides, anchors, change):
+        is_seen = anchors and chance.whole_epochs(baseline) and chance.whole_epochs(patched)
+        has_order = len(baseline.first_rank.epochs) > 1
+        if is_seen and (has_order or not chance.have_same_samples(baseline, patched, anchors)):
+            return sides.conclude("different")
+        return sides.conclude("unknown", reason=_NO_WHOLE_EPOCH)
+    drawn = [
+        chance.Draws((baseline, again, patched), each, anchors if is_reordered else ())
+        for each in random
+        if each in changed and each not in anchors
+    ]
+    for draws in drawn:
+        if draws.line_up and not is_reordered:
+            sides.comparison.focus_on(patched, [draws.field])
+            return sides.conclude("different")
+        if not draws.are_alike:
+            why = f"`{draws.field.name}` differs by more than the job's own random draws make it."
+            return sides.conclude("different", reason=why)
+    if not (anchors or any(draws.tell_samples_apart for draws in drawn)):
+        return sides.conclude("unknown", reason=_ALL_RANDOM)
+    if any(draws.batches < chance.LEAST_BATCHES for draws in drawn):
+        return sides.conclude(
+            "unknown", reason="Too few batches were seen to compare random draws."
+        )
+    if not (drawn or is_reordered):  # it differs in a tensor that the first step does not have
+        return sides.conclude("different")
+    kinds: list[tuple[Variation, object]] = [("order", is_reordered), ("distribution", drawn)]
+    return sides.conclude("equivalent", *(kind for kind, holds in kinds if holds))

@@ -1,0 +1,176 @@
+"""Compares what two launches trained on, step by step, and describes the first difference."""
+
+import io
+from collections.abc import Sequence
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from stoker.advisor.report.tuning import Difference
+from stoker.advisor.units import counted
+from stoker.tools.evidence.step_logs import Field, Step
+from stoker.tools.trials.logged_launch import LaunchLog
+
+Table = NDArray[np.float64]
+
+# Of a sample's norm. float32 rounds by 1e-7 in each operation, and float16 by 2e-4.
+TOLERANCE = 1e-5
+NORM, MEAN, LEAST, MOST, ROUGHNESS = range(5)
+_PROJECTIONS = slice(5, None)
+
+
+class Mismatch(NamedTuple):
+    rank: int
+    step_index: int
+    # None where that side has no such tensor, or no such step.
+    baseline: Field | None = None
+    patched: Field | None = None
+
+
+def sketches(field: Field) -> Table:
+    return np.frombuffer(field.sketches).reshape(len(field.digests), -1)
+
+
+def distances(first: Table, second: Table) -> Table:
+    """Returns about how far each row's sample lies from the other table's."""
+    gaps = first[:, _PROJECTIONS] - second[:, _PROJECTIONS]
+    return np.asarray(np.sqrt((gaps**2).mean(axis=1)))
+
+
+def rows_apart(first: Field, second: Field) -> list[int]:
+    """Returns the rows that differ by more than rounding. Whole numbers must be equal."""
+    if first.shape != second.shape or len(first.digests) != len(second.digests):
+        return list(range(len(first.digests)))
+    differ = np.not_equal(first.digests, second.digests)
+    if differ.any() and first.is_float and second.is_float:
+        mine, theirs = sketches(first), sketches(second)
+        differ &= distances(mine, theirs) > TOLERANCE * mine[:, NORM]
+    return [int(row) for row in np.flatnonzero(differ)]
+
+
+def counterpart(field: Field, step: Step) -> Field | None:
+    """Returns the other side's tensor at the same place in the computation."""
+    found = next((each for each in step.fields if each.key == field.key), None)
+    is_comparable = found and (field.meets_weights or found.item_bytes == field.item_bytes)
+    return found if is_comparable else None
+
+
+class Comparison:
+    """Follows a launch's log as it grows, up to its first difference from the baseline's."""
+
+    def __init__(self, baseline: LaunchLog) -> None:
+        self.baseline = baseline
+        self.mismatch: Mismatch | None = None
+        self.is_rounded = False
+        self.steps = 0
+
+    def advance(self, other: LaunchLog) -> Mismatch | None:
+        ranks = self.baseline.ranks
+        while not self.mismatch and self.steps < self.baseline.step_count:
+            if any(n not in other.ranks or len(other.ranks[n].steps) <= self.steps for n in ranks):
+                return self._end_too_soon(other) if other.has_finished else None
+            for number in sorted(ranks, reverse=True):
+                steps = (log.ranks[number].steps[self.steps] for log in (self.baseline, other))
+                if pair := self._differing_fields(*steps):
+                    self.mismatch = Mismatch(number, self.steps, *pair)
+            self.steps += 1
+        if not self.mismatch and self.baseline.has_finished and other.step_count > self.steps:
+            self.mismatch = Mismatch(min(ranks), self.steps)
+        return self.mismatch
+
+    def focus_on(self, other: LaunchLog, fields: Sequence[Field]) -> None:
+        """Moves the first difference to the first in these fields, if they have one."""
+        for index in range(min(self.baseline.step_count, other.step_count)):
+            for number, field in product(sorted(self.baseline.ranks), fields):
+                steps = (log.ranks[number].steps[index] for log in (self.baseline, other))
+                old, new = (counterpart(field, step) for step in steps)
+                if old and new and rows_apart(old, new):
+                    self.mismatch, self.steps = Mismatch(number, index, old, new), index + 1
+                    return
+
+    def _end_too_soon(self, other: LaunchLog) -> Mismatch:
+        self.mismatch = Mismatch(min(self.baseline.ranks), other.step_count)
+        return self.mismatch
+
+    def _differing_fields(
+        self, base: Step, other: Step
+    ) -> tuple[Field | None, Field | None] | None:
+        unmatched = [field for field in other.fields if field.meets_weights]
+        for field in base.fields:
+            same_place = counterpart(field, other)
+            candidates = [same_place] if same_place else []
+            if field.meets_weights:  # a patch may spell the loss with other calls
+                candidates += [each for each in other.fields if each.meets_weights]
+            alike = [each for each in candidates if not rows_apart(field, each)]
+            if not alike and (field.meets_weights or same_place):
+                return field, same_place
+            self.is_rounded |= bool(alike) and alike[0].digests != field.digests
+            unmatched = [each for each in unmatched if all(each is not one for one in alike)]
+        return (None, unmatched[0]) if unmatched else None
+
+
+def describe(mismatch: Mismatch, baseline: LaunchLog, patched: LaunchLog) -> Difference:
+    rank, index, old, new = mismatch
+    rows = rows_apart(old, new) if old and new else []
+    size = None
+    pictures: list[bytes | None] = [None, None]
+    if old and new and old.shape == new.shape:
+        row = rows[0]
+        before, after = (sketches(each)[row : row + 1] for each in (old, new))
+        norm = before[0, NORM] or after[0, NORM] or 1
+        size = float(f"{distances(before, after)[0] / norm:.2g}")
+        detail = (
+            f"{len(rows)} of {counted(len(old.digests), 'sample')} in `{old.name}` "
+            f"{'differ' if rows[1:] else 'differs'}, {'the first ' * bool(rows[1:])}by about "
+            f"{100 * size:.3g}% of its norm."
+        )
+        if earlier := _step_with(new.digests[row], new.key, patched.ranks[rank].steps[:index]):
+            is_repeat = len(set(new.digests)) == len(new.digests) and new.is_float
+            detail += f" It repeats a sample of step {earlier}." * is_repeat
+        ends = np.array([before[0], after[0]])[:, [LEAST, MOST]]
+        pictures = [
+            _picture(log, rank, field, row, (own - ends.min()) / (np.ptp(ends) or 1))
+            for log, field, own in zip((baseline, patched), (old, new), ends, strict=True)
+        ]
+    elif old and new:
+        detail = f"`{old.name}` has the shape {list(new.shape)}, not {list(old.shape)}."
+    elif field := old or new:
+        detail = f"`{field.name}` {'no longer' if old else 'now'} reaches the loss."
+    elif index < baseline.step_count:
+        detail = f"The job ends after {counted(index, 'step')}, where it went on before."
+    else:
+        detail = f"The job goes on after step {index}, where it ended before."
+    starts = baseline.ranks[rank].epochs
+    return Difference(
+        step=index + 1,
+        epoch=sum(start <= index for start in starts) or None,
+        rank=rank,
+        field=next((each.name for each in (old, new) if each), None),
+        size=size,
+        samples=len(rows) or None,
+        detail=detail,
+        baseline_picture=pictures[0],
+        patched_picture=pictures[1],
+    )
+
+
+def _step_with(digest: int, key: str, steps: list[Step]) -> int | None:
+    numbered = ((number, field) for number, step in enumerate(steps, 1) for field in step.fields)
+    return next((n for n, field in numbered if field.key == key and digest in field.digests), None)
+
+
+def _picture(log: LaunchLog, rank: int, field: Field, row: int, ends: Table) -> bytes | None:
+    """Returns a sample's thumbnail as PNG. `ends` are its darkest and brightest, from 0 to 1."""
+    if not field.picture:
+        return None
+    shape = field.picture.height, field.picture.width, field.picture.channels
+    count = int(np.prod(shape))
+    path = log.folder / f"pictures-{rank}"
+    pixels = np.fromfile(path, np.uint8, count, offset=field.picture.offset + row * count)
+    levels = (255 * ends[0] + pixels * (ends[1] - ends[0])).round().astype(np.uint8)
+    png = io.BytesIO()
+    Image.fromarray(levels.reshape(shape).squeeze()).save(png, "PNG")
+    return png.getvalue()

@@ -1,0 +1,38 @@
+"""Seeds the job's global random generators, and tells what was drawn from them."""
+
+from __future__ import annotations
+
+import random
+import sys
+import zlib
+from typing import Any
+
+
+def seed_all(*parts: Any) -> None:
+    """Seeds Python's, NumPy's and torch's generators from any values that print the same."""
+    seed = zlib.crc32(ascii(parts).encode())
+    random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
+        if torch.cuda._initialized and not torch.cuda._is_in_bad_fork():
+            torch.cuda.manual_seed_all(seed)
+    if numpy_random := sys.modules.get("numpy.random"):
+        seed_numpy(numpy_random, seed)
+
+
+def seed_numpy(numpy_random: Any, seed: int) -> None:
+    numpy_random.seed(seed)
+    # default_rng() without a seed draws one from here.
+    numpy_random.bit_generator.randbits = random.getrandbits
+
+
+def states() -> set[int]:
+    """Returns a digest of each generator's state."""
+    torch = sys.modules["torch"]
+    found: list[Any] = [random.getstate()[1], tuple(torch.get_rng_state()[:256].tolist())]
+    if torch.cuda._initialized and not torch.cuda._is_in_bad_fork():
+        found.append(tuple(torch.cuda.get_rng_state().tolist()))
+    if numpy_random := sys.modules.get("numpy.random"):
+        state = numpy_random.get_state(legacy=False)["state"]
+        found.append((int(state["key"][0]), state["pos"]) if "key" in state else ())
+    return set(map(hash, found))
