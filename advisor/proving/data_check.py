@@ -38,6 +38,10 @@ class DataCheck:
     difference: Difference | None = None
     reason: str | None = None
 
+    @property
+    def has_other_draws(self) -> bool:
+        return not chance.have_same_draws(self.baseline, self.patched)
+
 
 class _Sides:
     """A baseline's launch, and the change's with the same seeds."""

@@ -75,6 +75,10 @@ class Launcher:
         ranks = self._baselines[None].ranks.items() if self._baselines else ()
         return {number: rank.cut_after for number, rank in ranks if rank.cut_after}
 
+    def shorten_epochs(self, longest_s: float) -> None:
+        """Has less of each epoch compared, unless the baseline has been read already."""
+        self._longest_epoch_s = min(self._longest_epoch_s, longest_s)
+
     def baseline_data(self, batch_seed: int | None = None) -> LaunchLog:
         """Returns the baseline's data, into its third epoch. Each seed is launched once."""
         if not self._baselines:

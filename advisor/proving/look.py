@@ -19,13 +19,13 @@ _ENOUGH = ((20, 1.5), (6, 15))
 _UNTRAINED_S = 30
 
 
-def look(sandbox: Sandbox, limits: TrialLimits, label: str, least_steps: int = 0) -> JobEvidence:
+def look(sandbox: Sandbox, limits: TrialLimits, label: str) -> JobEvidence:
     enough = threading.Event()
 
     def on_heartbeats(elapsed_s: float, heartbeats: Sequence[Heartbeat]) -> None:
         limits.say(f"Watching: {label}" if heartbeats else "Waiting for the first batch")
         training = [each for each in heartbeats if each.trains] or heartbeats
-        has_enough = all(_has_enough(each) and each.steps >= least_steps for each in training)
+        has_enough = all(map(_has_enough, training))
         if limits.is_cancelled() or (training and has_enough):
             enough.set()
 

@@ -51,10 +51,9 @@ class Prover:
         sandbox: Sandbox,
         limits: TrialLimits,
         baseline: Change | None = None,
-        longest_epoch_s: float = math.inf,
     ) -> None:
-        """An epoch is compared whole if it takes no longer than this, and than the budget bears."""
-        allowed_s = min(limits.budget_s / 5, max(20, limits.budget_s / 45), longest_epoch_s)
+        """An epoch is compared whole if it takes no longer than the budget bears."""
+        allowed_s = min(limits.budget_s / 5, max(20, limits.budget_s / 45))
         self.launcher = Launcher(sandbox, limits, baseline or Change(), allowed_s)
         self.gaps: list[str] = []
         self._limits = limits
@@ -225,6 +224,12 @@ def rough_speedup(check: DataCheck) -> float:
     epochs = slice(1 if _differs_later(check) else None, None)
     old, new = (gains.pace_of(log.first_rank, epochs) for log in (check.baseline, check.patched))
     return old.step_s / new.step_s if old and new else 1
+
+
+def gains_only_later(check: DataCheck) -> bool:
+    """Returns whether the change gains far more in later epochs than in the first."""
+    old, new = (gains.pace_of(log.first_rank, slice(1)) for log in (check.baseline, check.patched))
+    return bool(old and new and rough_speedup(check) > _CACHED_RATIO * old.step_s / new.step_s)
 
 
 def _differs_later(check: DataCheck) -> bool:

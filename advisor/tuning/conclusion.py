@@ -25,8 +25,18 @@ def conclude(
     proof, search = found.proof, found.settings
     is_improved = found.result == "improved"
     ceiling_s = pooled(search.runner.ceilings).step_s if search and search.runner.ceilings else None
+    if not search and report.steps and report.steps.mean_ms and not job.pipeline:
+        ceiling_s = report.steps.mean_ms / 1000 * (1 - job.losses["input"])
+    if is_improved and found.best and found.best.evidence:  # the rest was advice on the old code
+        report = replace(report, plan=found.changed_report.plan if found.changed_report else [])
     if proof and proof.first_epoch_speedup:  # the diagnosis is of the first epoch
-        report = replace(report, predictions=None, plan=report.plan if is_improved else [])
+        report = replace(report, predictions=None, plan=[])
+    evidence = [*(found.best.evidence if found.best else []), *found.evidence]
+    if guilty := next((each for each in report.findings if each.location), None):
+        explained = replace(guilty, evidence=[*evidence, *guilty.evidence])
+        report = replace(
+            report, findings=[explained if f is guilty else f for f in report.findings]
+        )
     tuning = replace(
         tuning,
         result=found.result,
@@ -77,7 +87,9 @@ def _summary(found: TuningResult, job: JobProfile) -> str:
 def _plan(advice: list[PlanItem], found: TuningResult, command: Command) -> Iterator[PlanItem]:
     best, search = found.best, found.settings
     if best and found.proof and found.result == "improved":
-        yield proven_item(best.item, best.change, found.proof, command)
+        item = replace(best.item, action=" ".join([best.item.action, *best.evidence[:1]]))
+        yield proven_item(item, best.change, found.proof, command)
+        yield from filter(None, [found.further])
     elif best and found.rough_speedup:
         has_command = best.change.words or best.change.variables
         yield replace(
@@ -88,6 +100,10 @@ def _plan(advice: list[PlanItem], found: TuningResult, command: Command) -> Iter
         )
     if search:
         yield from _warnings(search, found)
+    if found.advice:
+        yield found.advice
+        # It takes the place of the stock advice on the same guide.
+        advice = [item for item in advice if item.settings or item.guides != found.advice.guides]
     # Trials take the place of predictions, unless they came to nothing for want of time.
     is_untried = (
         found.result == "inconclusive" and not best and not (search and search.runner.doubt)

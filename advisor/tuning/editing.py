@@ -1,19 +1,32 @@
 """The user's Python files, with edits that keep their formatting."""
 
+import ast
 import os
-from collections.abc import Callable, Mapping, Sequence
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import reduce
+from itertools import chain, count, islice, takewhile
 from pathlib import Path
 from typing import Any, TypeVar
 
 import libcst as cst
 from libcst import matchers
-from libcst.metadata import MetadataWrapper, ParentNodeProvider, PositionProvider, ScopeProvider
+from libcst.metadata import (
+    ExpressionContext,
+    ExpressionContextProvider,
+    MetadataWrapper,
+    ParentNodeProvider,
+    PositionProvider,
+    ScopeProvider,
+)
 from libcst.metadata.scope_provider import Assignment
 
 NodeT = TypeVar("NodeT", bound=cst.CSTNode)
 
 _OWN_ATTRIBUTE = matchers.Attribute(matchers.Name("self"))
+_BINDING = (cst.BinaryOperation, cst.UnaryOperation, cst.Attribute, cst.Subscript)
 _TIGHT = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
 
 
@@ -28,10 +41,93 @@ class Source:
         self._positions = wrapper.resolve(PositionProvider)
         self._parents = wrapper.resolve(ParentNodeProvider)
         self._scopes = wrapper.resolve(ScopeProvider)
+        self._contexts = wrapper.resolve(ExpressionContextProvider)
+        self._imports: list[str] = []
         self._edits: list[tuple[cst.CSTNode, Callable[[Any], Any]]] = []
 
     def code(self, node: cst.CSTNode) -> str:
         return self.module.code_for_node(node)
+
+    def code_with(self, node: cst.CSTNode, part: cst.CSTNode, code: str) -> str:
+        """Returns the node's code with other code in the place of one of its parts."""
+        return self.code(
+            cst.ensure_type(node.deep_replace(part, self._expression(part, code)), cst.CSTNode)
+        )
+
+    def statement_code(self, statement: cst.CSTNode) -> str:
+        """Returns a statement's code without the blank lines and comments above it."""
+        return self.code(statement.with_changes(leading_lines=()))
+
+    def statements_code(self, statements: Sequence[cst.CSTNode]) -> str:
+        return "".join(map(self.code, statements)).lstrip("\r\n")
+
+    def indented(self, heading: str, body: str) -> str:
+        """Returns a block's code from its heading and its unindented body."""
+        # The lines inside a string of several must stay as they are.
+        block = cst.IndentedBlock(cst.parse_module(body.rstrip() + "\n").body)
+        return self.code(cst.parse_statement(f"{heading} pass").with_changes(body=block))
+
+    def parent(self, node: cst.CSTNode) -> cst.CSTNode:
+        return self._parents[node]
+
+    def is_inside(self, node: cst.CSTNode, outer: cst.CSTNode) -> bool:
+        return node is outer or (
+            node in self._parents and self.is_inside(self._parents[node], outer)
+        )
+
+    def is_read(self, node: cst.CSTNode) -> bool:
+        """Returns False for a target of an assignment, and for what is no value."""
+        is_stored = self._contexts.get(node) in (ExpressionContext.STORE, ExpressionContext.DEL)
+        is_name = isinstance(node, cst.Name) and not self.is_variable(node)
+        return not (is_stored or is_name or self.enclosing(node, cst.Annotation))
+
+    def is_variable(self, name: cst.Name) -> bool:
+        """Returns False for an attribute's name or a keyword."""
+        parent = self._parents[name]
+        return name is not getattr(parent, "attr", None) and name is not getattr(
+            parent, "keyword", None
+        )
+
+    def variable_for(self, node: cst.CSTNode) -> str | None:
+        """Returns the one name that an assignment or a `with` gives to this value."""
+        match self._parents[node]:
+            case cst.Assign(targets=[cst.AssignTarget(target=cst.Name(value=name))]):
+                return name
+            case cst.WithItem(asname=cst.AsName(name=cst.Name(value=name))):
+                return name
+        return None
+
+    def statements_of(self, owner: cst.CSTNode) -> list[cst.CSTNode]:
+        """Returns the statements of a block, function, class or loop, without a docstring."""
+        block = owner if isinstance(owner, cst.IndentedBlock) else owner.body  # type: ignore[attr-defined]
+        is_text = matchers.SimpleStatementLine([matchers.Expr(matchers.SimpleString())])
+        return [each for each in block.body if not matchers.matches(each, is_text)]
+
+    def statement_of(self, node: cst.CSTNode, owner: cst.CSTNode | None = None) -> cst.CSTNode:
+        """Returns the statement that holds a node: the innermost, or that in `owner`'s own body."""
+        block = self._parents[node]
+        if isinstance(block, cst.Module) or (
+            isinstance(block, cst.IndentedBlock) and owner in (None, self._parents[block])
+        ):
+            return node
+        return self.statement_of(block, owner)
+
+    def _spanning(self, line: int, kind: type[NodeT]) -> list[NodeT]:
+        spans = ((each, self._positions[each]) for each in find_all(self.module, kind))
+        return [each for each, span in spans if span.start.line <= line <= span.end.line]
+
+    def definition_at(self, line: int) -> cst.CSTNode | None:
+        """Returns the outermost function around a line or, outside any, its top-level statement."""
+        found = [*self._spanning(line, cst.FunctionDef), *self._spanning(line, cst.BaseStatement)]
+        return found[0] if found else None
+
+    def loops_around(self, line: int) -> int:
+        return len(self._spanning(line, cst.For)) + len(self._spanning(line, cst.While))
+
+    def free_name(self, wanted: str) -> str:
+        """Returns that name, with a number after it if the file has it already."""
+        names = (f"{wanted}_{number}" if number > 1 else wanted for number in count(1))
+        return next(name for name in names if not re.search(rf"\b{name}\b", self.text))
 
     def line(self, node: cst.CSTNode) -> int:
         return self._positions[node].start.line
@@ -107,7 +203,58 @@ class Source:
         return [each for each in (scope[name] if scope else ()) if isinstance(each, Assignment)]
 
     def replace(self, node: cst.CSTNode, code: str) -> None:
-        self._edits.append((node, lambda _: cst.parse_expression(code)))
+        self.edit(node, lambda _: self._expression(node, code))
+
+    def _expression(self, place: cst.CSTNode, code: str) -> cst.BaseExpression:
+        """Parses code for a node's place, in parentheses where an operation would come apart."""
+        parsed = cst.parse_expression(code)
+        is_operand = isinstance(self._parents[place], _BINDING) and not parsed.lpar
+        is_loose = isinstance(parsed, cst.BinaryOperation) and (
+            is_operand or bool(getattr(place, "lpar", ()))
+        )
+        return cst.parse_expression(f"({code})") if is_loose and not parsed.lpar else parsed
+
+    def edit(self, node: cst.CSTNode, change: Callable[[Any], Any]) -> None:
+        """`change` gets the node with the edits inside it made, and returns what replaces it."""
+        self._edits.append((node, change))
+
+    def replace_statements(self, statements: Sequence[cst.CSTNode], code: str) -> None:
+        """Puts code, or nothing, in their place. The blank lines above them stay."""
+        for statement in statements[bool(code) :]:
+            self.edit(statement, lambda _: cst.RemovalSentinel.REMOVE)
+        if code:
+            blank = [each for each in statements[0].leading_lines if not each.comment]  # type: ignore[attr-defined]
+            self.edit(statements[0], lambda _: cst.FlattenSentinel(_statements(code, blank)))
+
+    def insert_after(self, statement: cst.CSTNode, code: str, blank_lines: int = 0) -> None:
+        added = _statements(code, [cst.EmptyLine(indent=False)] * blank_lines)
+        self.edit(statement, lambda latest: cst.FlattenSentinel([*_nodes(latest), *added]))
+
+    def append_statement(self, function: cst.FunctionDef, code: str) -> None:
+        self.insert_after(self.statements_of(function)[-1], code)
+
+    def define(self, code: str, user: cst.CSTNode, is_method: bool) -> None:
+        """Adds a method after the method `user`, or a top-level definition above `user`."""
+        if is_method:
+            return self.insert_after(user, code, blank_lines=1)
+        top = self.statement_of(user, self.module)
+        number = self.module.body.index(cst.ensure_type(top, cst.BaseStatement))
+        if number:
+            return self.insert_after(self.module.body[number - 1], code, blank_lines=2)
+        return self.insert_before(top, code)
+
+    def decorate(self, function: cst.FunctionDef, code: str) -> None:
+        added = cst.Decorator(cst.parse_expression(code))
+        self.edit(
+            function, lambda latest: latest.with_changes(decorators=[*latest.decorators, added])
+        )
+
+    def add_import(self, line: str) -> str:
+        """Adds an import, unless the file has it. Returns the name that it gives."""
+        name = line.split()[-1]
+        if not (self.assignments(name, self.module.body[-1]) or line in self._imports):
+            self._imports.append(line)
+        return name
 
     def add_argument(self, call: cst.Call, name: str, code: str) -> None:
         self._edits.append((call, lambda latest: _with_argument(latest, name, code)))
@@ -148,6 +295,7 @@ class Source:
     def edited(self) -> str:
         """Returns the text with the edits made so far, and forgets them."""
         edits, self._edits = self._edits, []
+        imports, self._imports = self._imports, []
         if not edits:
             return self.text
 
@@ -159,7 +307,8 @@ class Source:
                 return updated_node
 
         mark = "\ufeff" if self.text.startswith("\ufeff") else ""
-        return mark + self.module.visit(Editor()).code.removeprefix("\ufeff")
+        module = reduce(_with_import, imports, self.module.visit(Editor()))
+        return mark + module.code.removeprefix("\ufeff")
 
 
 class Sources:
@@ -186,10 +335,63 @@ class Sources:
     def name(self, path: Path) -> str:
         return os.path.relpath(path.resolve(), self._folder)
 
+    def trees(self, most: int) -> Iterator[ast.Module]:
+        """Yields the opened files, and up to that many others in and just below the folder."""
+        nearby = chain.from_iterable(
+            self._folder.glob(each) for each in ("*.py", "*/*.py", "*/*/*.py")
+        )
+        for path in dict.fromkeys([*(each.path for each in self.opened), *islice(nearby, most)]):
+            with suppress(OSError, SyntaxError, ValueError, RecursionError):
+                yield ast.parse(self._files.get(path) or path.read_bytes())
+
     def edited(self) -> dict[Path, bytes | None]:
         """Returns each file that its edits change, and forgets the edits."""
         texts = {source: source.edited() for source in self.opened}
         return {source.path: text.encode() for source, text in texts.items() if text != source.text}
+
+
+def _statements(code: str, above: Sequence[cst.EmptyLine]) -> list[cst.BaseStatement]:
+    module = cst.parse_module(code.rstrip() + "\n")
+    blank = matchers.EmptyLine(comment=None)
+    module = cst.ensure_type(
+        matchers.replace(module, blank, cst.EmptyLine(indent=False)), cst.Module
+    )
+    first, *rest = module.body
+    return [first.with_changes(leading_lines=[*above, *module.header]), *rest]
+
+
+def _nodes(edited: Any) -> list[Any]:
+    """Returns what an earlier edit has left of a statement."""
+    return (
+        list(edited)
+        if isinstance(edited, cst.FlattenSentinel)
+        else [edited] * isinstance(edited, cst.CSTNode)
+    )
+
+
+def _with_import(module: cst.Module, line: str) -> cst.Module:
+    """Adds the import to its own group, the standard library's or the others', in isort's order."""
+
+    def rank(code: str) -> tuple[bool, bool, str]:
+        kind, name, *_ = [*code.split(), "", ""]
+        return name.partition(".")[0] not in sys.stdlib_module_names, kind == "from", name
+
+    body, added = list(module.body), cst.parse_statement(line)
+    codes = [module.code_for_node(each.with_changes(leading_lines=())) for each in body]
+    is_heading = [bool(re.match(r"[ru]?['\"]|from __future__", code)) for code in codes]
+    start = len(list(takewhile(bool, is_heading)))
+    imports = list(takewhile(re.compile("(import|from) ").match, codes[start:]))
+    place = start + len(list(takewhile(lambda code: rank(code) < rank(line), imports)))
+    follows_its_group = place > start and rank(codes[place - 1])[0] == rank(line)[0]
+    gap = [cst.EmptyLine()]
+    if not follows_its_group and body[place:]:
+        leads_its_group = place < start + len(imports) and rank(codes[place])[0] == rank(line)[0]
+        if leads_its_group or place == start:
+            added = added.with_changes(leading_lines=body[place].leading_lines)
+            body[place] = body[place].with_changes(leading_lines=() if leads_its_group else gap)
+        else:
+            added = added.with_changes(leading_lines=gap)
+    return module.with_changes(body=[*body[:place], added, *body[place:]])
 
 
 def find_all(root: cst.CSTNode, kind: type[NodeT]) -> list[NodeT]:

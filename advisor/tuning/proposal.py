@@ -16,6 +16,10 @@ class Proposal:
     evidence: list[str] = field(default_factory=list)
     # The parts of the action that the diff does not do.
     by_hand: list[str] = field(default_factory=list)
+    # Orders the rewrites: the share of the time at stake, less for one that needs memory or cores.
+    promise: float = 0
+    # It is tried only if no loader setting gains, as one that does is the smaller change.
+    follows_settings: bool = False
 
 
 def combined(proposals: Sequence[Proposal]) -> Proposal:

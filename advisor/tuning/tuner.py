@@ -1,21 +1,29 @@
 """The course of a tuning: rewrites of the code, then loader settings, and then the proof."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
+from msgspec.structs import replace
+
+from stoker.advisor.diagnosis.judge import judge_profile
 from stoker.advisor.diagnosis.pipeline import Pipeline
 from stoker.advisor.diagnosis.profile import JobProfile
+from stoker.advisor.judging.causes import Cause
 from stoker.advisor.proving.change import Change
+from stoker.advisor.proving.conclusion import with_next_limit
+from stoker.advisor.proving.data_check import DataCheck
 from stoker.advisor.proving.gain import LEAST_GAIN_SHARE
-from stoker.advisor.proving.launcher import OutOfTime, Stopped, TrialLimits
-from stoker.advisor.proving.prover import PROOF_LAUNCHES, Prover
-from stoker.advisor.report.schema import Report
+from stoker.advisor.proving.launcher import Broken, OutOfTime, Stopped, TrialLimits
+from stoker.advisor.proving.look import look
+from stoker.advisor.proving.prover import PROOF_LAUNCHES, Prover, gains_only_later, rough_speedup
+from stoker.advisor.report.schema import PlanItem, Report
 from stoker.advisor.report.tuning import Proof, Result, Trial
-from stoker.advisor.tuning import loader_settings
+from stoker.advisor.tuning import loader_settings, unwritten
 from stoker.advisor.tuning.proposal import Proposal, combined
+from stoker.advisor.tuning.proposers import proposals
 from stoker.advisor.tuning.search import Search, is_at_ceiling
 from stoker.advisor.tuning.settings import TrialSettings
+from stoker.advisor.tuning.study import Study
 from stoker.advisor.tuning.trial_runner import TrialRunner, pooled
 from stoker.tools.evidence.trials import RankResult, Target
 from stoker.tools.trials.sandbox import Sandbox
@@ -27,6 +35,11 @@ _CLEAR_RATIO = 1.3
 _LEAST_PATIENCE_S = 15
 # Settings change no code, and a trial has read their samples, so less of an epoch is compared.
 _SETTINGS_EPOCH_S = 5
+_MAX_REWRITES, _MAX_TRIES = 4, 4
+_LEAST_LOSS_SHARE = 0.12
+# In the launches that compare the data, whose times are rough.
+_LEAST_ROUGH_GAIN = 1.08
+_WORTH_MORE_CORES = 1.4
 
 
 @dataclass
@@ -54,6 +67,12 @@ class TuningResult:
     rough_speedup: float | None = None
     proof: Proof | None = None
     settings: SettingsSearch | None = None
+    # The diagnosis of the job with the best change, if it was seen so.
+    changed_report: Report | None = None
+    # Settings that would gain a little on top of the best, and what follows where no rewrite fits.
+    further: PlanItem | None = None
+    advice: PlanItem | None = None
+    evidence: list[str] = field(default_factory=list)
     trials: list[Trial] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
     launches: int = 0
@@ -69,12 +88,21 @@ class Tuner:
         self._prover = Prover(sandbox, limits)
         self._found = TuningResult()
         self._kept: list[Proposal] = []
+        # The last study's rewrites. None once the job has changed since.
+        self._untried: list[Proposal] | None = None
+        # Set by a cache that fills in the first epoch, which is all that a look at the job sees.
+        self._gains_later = False
 
     def tune(self, job: JobProfile, report: Report) -> TuningResult:
         found = self._found
         self._launch_s = job.evidence.launch.seconds if job.evidence.launch else 0
         try:
-            self._search_settings(job, {finding.cause for finding in report.findings})
+            self._job, found.changed_report = job, report
+            self._rewrite(follows_settings=False)
+            if self._may_gain_by_settings:
+                self._search_settings(self._job)
+            if not (found.settings and found.best and found.best.item.settings):
+                self._rewrite(follows_settings=True)
             self._prove()
         except Stopped as stop:
             found.result = "inconclusive"
@@ -90,9 +118,91 @@ class Tuner:
         self._kept.append(proposal)
         self._found.best, self._found.rough_speedup = combined(self._kept), rough_speedup
 
-    def _search_settings(self, job: JobProfile, causes: Collection[str]) -> None:
+    def _rewrite(self, follows_settings: bool) -> None:
+        """Keeps the first rewrite that gains, looks at the job again, and so goes on."""
+        while self._is_held_back and len(self._kept) < _MAX_REWRITES and self._has_spare_time:
+            if self._untried is None:
+                self._untried = self._study()
+            turn = [each for each in self._untried if follows_settings or not each.follows_settings]
+            self._untried = [each for each in self._untried if each not in turn]
+            if not any(self._keeps(each) for each in turn[:_MAX_TRIES] if self._has_spare_time):
+                return
+            self._untried = None
+            if not self._gains_later:
+                self._look_again()
+
+    def _study(self) -> list[Proposal]:
+        found = self._found
+        try:
+            study = Study(self._prover.launcher, self._change, self._job)
+        except Broken as error:
+            found.gaps.append(f"No rewrite was tried, as its lines could not be watched. {error}")
+            return []
+        found.advice = unwritten.advice(study)
+        found.evidence += filter(None, [None if self._kept else unwritten.untouched_fields(study)])
+        return proposals(study)
+
+    def _keeps(self, proposal: Proposal) -> bool:
+        """Compares a rewrite's data, and keeps it if that is the same and the job is faster."""
+        change, found = self._change.then(proposal.change), self._found
+        status: Literal["failed", "rejected"] = "rejected"
+        try:
+            check = self._prover.check(change)
+        except Broken as error:
+            status, why = "failed", str(error)
+        else:
+            speedup = rough_speedup(check)
+            if not _has_same_values(check):
+                why = (
+                    check.reason
+                    or (check.difference and check.difference.detail)
+                    or "It draws other random numbers."
+                )
+            elif speedup < _LEAST_ROUGH_GAIN * (found.rough_speedup or 1):
+                why = "It keeps the data, and gains too little."
+            else:
+                self._keep(proposal, speedup)
+                self._gains_later, found.advice = gains_only_later(check), None
+                return True
+        found.trials.append(
+            Trial(stage="search", label=proposal.change.label, status=status, detail=why)
+        )
+        return False
+
+    def _look_again(self) -> None:
+        change, found = self._change, self._found
+        self._job = JobProfile(look(change.in_sandbox(self._sandbox), self._limits, change.label))
+        found.changed_report = judge_profile(self._job, "tune")
+        found.launches += 1
+        self._limits.check()
+
+    @property
+    def _is_held_back(self) -> bool:
+        """Whether the job as last seen loses enough to its own code for a rewrite to pay."""
+        report = self._found.changed_report
+        if self._gains_later or not (report and self._job.ranks and self._job.has_every_rank):
+            return False
+        is_debugging = any(each.cause == Cause.DEBUG_MODE for each in report.findings)
+        return (
+            is_debugging
+            or self._job.losses["input"] + self._job.losses["host"] >= _LEAST_LOSS_SHARE
+        )
+
+    @property
+    def _may_gain_by_settings(self) -> bool:
+        has_loader = self._job.ranks and self._job.has_every_rank and self._job.pipeline
+        is_starved = self._is_held_back and self._job.losses["input"] >= _LEAST_LOSS_SHARE
+        return bool(has_loader) and (not self._kept or (is_starved and self._has_spare_time))
+
+    @property
+    def _has_spare_time(self) -> bool:
+        return self._limits.left_s > (PROOF_LAUNCHES + 2) * self._launch_s
+
+    def _search_settings(self, job: JobProfile) -> None:
         """Tries settings on the job with the changes kept so far, and keeps the best."""
         pipeline, found = job.pipeline, self._found
+        assert found.changed_report
+        causes = {finding.cause for finding in found.changed_report.findings}
         assert pipeline
         running_s = _LEAST_PATIENCE_S + 10 * max(pipeline.step_s, pipeline.fetch_s)
         # Workers that are spawned import the job all over again.
@@ -142,11 +252,17 @@ class Tuner:
     def _keep_winner(self, trials: SettingsSearch, winner: TrialSettings, sandbox: Sandbox) -> None:
         runner, times = trials.runner, trials.runner.timed_settings
         if winner != runner.baseline and self._found.result != "at_ceiling":
-            if not self._kept:
-                self._prover = Prover(self._sandbox, self._limits, None, _SETTINGS_EPOCH_S)
+            self._prover.launcher.shorten_epochs(_SETTINGS_EPOCH_S)
             speedup = times[runner.baseline].step_s / times[winner].step_s
             proposal = loader_settings.propose(trials.job, trials.pipeline, runner, winner, sandbox)
-            self._keep(proposal, speedup * (self._found.rough_speedup or 1))
+            # On top of a rewrite, more cores and other draws must buy more than a little.
+            if not self._kept or speedup >= _WORTH_MORE_CORES:
+                self._keep(proposal, speedup * (self._found.rough_speedup or 1))
+                self._found.changed_report = None
+            else:
+                self._found.further = replace(
+                    proposal.item, speedup=round(speedup, 2), basis="predicted"
+                )
 
     def _may_search(self) -> bool:
         """Returns False once more trials would take the time that a proof of the best needs."""
@@ -164,7 +280,10 @@ class Tuner:
             found.proof = proof = self._prover.prove(found.best.change)
             found.trials += proof.trials
             if proof.result == "improved":
-                found.result, found.gaps = "improved", self._prover.gaps
+                found.result = "improved"
+                found.gaps += self._prover.gaps
+                if found.changed_report and not self._gains_later:
+                    found.proof = with_next_limit(proof, found.changed_report)
                 return
             # A difference that cannot be judged rules the change out. All else ends the tuning.
             if proof.result == "inconclusive" and not proof.first_difference:
@@ -178,7 +297,14 @@ class Tuner:
                     Trial(stage="confirm", label=label, status=status, detail=proof.reason)
                 )
             self._kept.pop()
+            found.changed_report = None
         found.best = None
+
+
+def _has_same_values(check: DataCheck) -> bool:
+    """A rewrite must keep the bytes. Only a job that is random whatever its seed is excused."""
+    is_as_random = check.differs_by and not check.has_other_draws
+    return check.verdict == "identical" or (check.verdict == "equivalent" and bool(is_as_random))
 
 
 def _reaches_ceiling(runner: TrialRunner) -> bool:

@@ -26,6 +26,8 @@ class LogRequest(Struct, frozen=True, kw_only=True):
     dataset: str = ""
     # Files of which to note whether the job loads them.
     watched_files: list[str] = []
+    # For each site that the source has been made to report: the variables that it reads and sets.
+    sites: list[tuple[list[str], list[str]]] = []
 
 
 class Picture(Struct, frozen=True, array_like=True):
@@ -63,6 +65,8 @@ class Step(Struct, frozen=True, kw_only=True, tag=True):
     world_size: int
     loss: float | None = None
     fields: list[Field] = []
+    # The tensors of the loader's batches that no call has used so far.
+    untouched: list[str] = []
 
 
 class Pass(Struct, frozen=True, kw_only=True, tag=True):
@@ -88,3 +92,32 @@ class Alive(Struct, frozen=True, kw_only=True, tag=True):
 
 
 Event = Step | Pass | Shuffle | Alive
+
+
+class Value(Struct, frozen=True, kw_only=True):
+    """What a variable or an expression held in the watched calls of a site."""
+
+    # Its class under its top package, such as "numpy.ndarray".
+    kind: str
+    dtype: str
+    size_bytes: int
+    # Whether it was always a number, a string, a path or a tuple of those.
+    is_plain: bool
+    can_close: bool
+    follows_weights: bool
+    digests: list[int]
+
+
+class SiteFacts(Struct, frozen=True, kw_only=True):
+    """What one statement or expression did in one process."""
+
+    calls: int
+    # Of that process's time, and of the site's own.
+    share: float
+    blocked_share: float
+    mean_s: float
+    draws: bool
+    is_edited_later: bool
+    inputs: dict[str, Value]
+    # An expression's value has the name "".
+    outputs: dict[str, Value]

@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from stoker.tools.evidence.step_logs import Event, LogRequest, Pass, Shuffle, Step
+from stoker.tools.evidence.step_logs import Event, LogRequest, Pass, Shuffle, SiteFacts, Step
 from stoker.tools.evidence.trials import TrialResult
 from stoker.tools.trials.launch import POLL_S, Launch, OthersLoad
 from stoker.tools.trials.sandbox import Sandbox
@@ -70,6 +70,7 @@ class LaunchLog:
     # How often each state of a random generator was reached.
     draws: Counter[int] = field(default_factory=Counter)
     loaded_files: list[str] = field(default_factory=list)
+    sites: dict[int, SiteFacts] = field(default_factory=dict)
     peak_memory_bytes: int = 0
     other_programs_cores: float | None = None
     # Why the job stopped by itself, if it did.
@@ -120,6 +121,9 @@ def launch_logged(
         launch.kill()
     for path in sandbox.folder.glob("pictures-*"):
         shutil.move(path, log.folder)
+    # A site's facts come from the process that has seen the most.
+    for path in sorted(sandbox.folder.glob("sites-*.json"), key=lambda each: each.stat().st_size):
+        log.sites |= msgspec.json.decode(path.read_bytes(), type=dict[int, SiteFacts])
     watched = enumerate(request.watched_files)
     log.loaded_files = [file for n, file in watched if (sandbox.folder / f"loaded-{n}").exists()]
     return log

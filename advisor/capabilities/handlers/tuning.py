@@ -78,7 +78,7 @@ def _tuned(
     report = in_users_terms(judge_profile(job, "tune", arguments.gpu_price), job)
     report = replace(report, gaps=[*report.gaps, *sandbox.not_covered])
     tuning = Tuning(result="inconclusive", isolation=sandbox.isolation, seconds=0, launches=1)
-    can_try = job.ranks and job.has_every_rank and report.verdict != "hang" and job.pipeline
+    can_try = job.ranks and job.has_every_rank and report.verdict != "hang"
     if can_try and not context.cancelled.is_set():
         found = Tuner(sandbox, limits, arguments.allow_reorder, context.fixed).tune(job, report)
         report = conclude(report, tuning, job, found, sandbox.command)
@@ -105,8 +105,6 @@ def _untried(report: Report, refusal: str | None, out_of_time: bool) -> Report:
         return replace(report, failures=[advice])
     if report.job.exit_status or report.verdict == "hang":
         return replace(report, failures=["Nothing was tried: the job must run first."])
-    if report.breakdown and not report.loaders:
-        return replace(report, summary=f"{report.summary} It has no DataLoader to tune.")
     if out_of_time:
         why = "The tuning is inconclusive. The time ran out before the job trained: raise --budget."
         return replace(report, summary=why, gaps=report.gaps[1:])

@@ -24,6 +24,8 @@ from .. import stacks
 _NODE_KEY = "stoker"
 # Their other arguments are running statistics, which follow the weights.
 _NORMALIZERS = ("batch_norm", "instance_norm", "SyncBatchNorm")
+_MOVES = ("to", "cuda", "pin_memory")
+_READS = ("tolist", "numpy", "item", "__array__")
 _MAX_INPUTS_OF_A_TENSOR = 4
 _MAX_DEPTH = 4
 
@@ -76,6 +78,9 @@ class Consumption:
         self._has_met_weights = False
         self._origins: Any = WeakIdKeyDictionary()
         self._copies: Any = WeakIdKeyDictionary()
+        self._fields: Any = WeakIdKeyDictionary()
+        self.batch_fields: set[str] = set()
+        self.touched_fields: set[str] = set()
 
     def start(self) -> None:
         """Watches every torch call of this thread from now on."""
@@ -128,6 +133,19 @@ class Consumption:
         found = tensors_in(vars(torch.utils.data)["default_convert"](batch), "batch")
         return [(each, {"name": name, "key": name, "meets_weights": True}) for name, each in found]
 
+    def follow_batch(self, batch: Any) -> None:
+        """Notes from now on which of the batch's tensors are used at all."""
+        for name, tensor in tensors_in(batch, "batch"):
+            self.batch_fields.add(name)
+            self._fields[tensor] = name
+
+    def _note_touch(self, call: str, given: Any, outputs: list[Any]) -> None:
+        for name in filter(None, (self._fields.get(each) for _, each in tensors_in(given))):
+            if call in _MOVES and outputs:
+                self._fields[outputs[0]] = name
+            elif outputs or call in _READS:
+                self.touched_fields.add(name)
+
     def _is_watching(self) -> bool:
         return not self._thread.is_aside and get_ident() == self._trainer
 
@@ -135,6 +153,8 @@ class Consumption:
         result = function(*args, **kwargs)
         if self._is_watching():
             outputs = [each for _, each in tensors_in(args[0] if name == "__setitem__" else result)]
+            if self.batch_fields:
+                self._note_touch(name, (args, kwargs), outputs)
             if outputs:
                 given = args[:1] if name in _NORMALIZERS else (args, kwargs)
                 self._paused(self._follow, name, [each for _, each in tensors_in(given)], outputs)

@@ -25,7 +25,7 @@ from typing import IO, Any
 
 from .. import leave_note
 from ..imports import transparent, when_imported
-from . import chance, sources
+from . import chance, sites, sources
 from .fingerprints import fingerprint
 from .passes import Indices, Pass
 from .stopwatch import Clock, Moment
@@ -43,6 +43,8 @@ def install(folder: str, request: dict[str, Any]) -> None:
         "torch": lambda module: log.patch_torch(module, seed),
     }
     when_imported(patches, lambda module: patches[module.__name__](module))
+    if request["sites"]:
+        sites.install(folder, request["sites"], lambda: log.has_begun)
     if request["watched_files"]:
         sys.addaudithook(functools.partial(_note_loading, folder, request["watched_files"]))
 
@@ -121,6 +123,11 @@ class StepLog:
             if self.request["step"] == "backward":
                 self._consumption.start()
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether the job is past its set-up."""
+        return bool(self.steps or self._fetches)
+
     def aside(self, action: Callable[[], Any]) -> Any:
         """Runs what is no part of a step's forward pass."""
         was_aside, self._thread.is_aside = self._thread.is_aside, True
@@ -150,7 +157,10 @@ class StepLog:
         self._reseed("batch", self._batches)
         if self.request["step"] == "batch":
             self._note_step(self._consumption.of_batch(batch) if self.request["compares"] else [])
-        elif monotonic() > self._written_s + _SIGN_OF_LIFE_S:
+            return
+        if self.request["sites"]:
+            self._consumption.follow_batch(batch)
+        if monotonic() > self._written_s + _SIGN_OF_LIFE_S:
             self._note("Alive", batches=self._batches)
 
     def _note_backward(self, losses: Any) -> None:
@@ -160,7 +170,8 @@ class StepLog:
         if not self.request["compares"]:
             return self._note_step([])
         value = float(loss.detach().float().mean().nan_to_num())
-        return self._note_step(self._consumption.collect(losses), loss=value)
+        untouched = sorted(self._consumption.batch_fields - self._consumption.touched_fields)
+        return self._note_step(self._consumption.collect(losses), loss=value, untouched=untouched)
 
     def _note_step(self, tensors: list[tuple[Any, dict[str, Any]]], **more: Any) -> None:
         self.steps += 1

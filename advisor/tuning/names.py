@@ -1,0 +1,142 @@
+"""Which variables a piece of the user's code reads, sets and changes in place."""
+
+import ast
+import functools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+import libcst as cst
+
+from stoker.advisor.tuning.editing import Source, find_all
+
+_IN_PLACE = re.compile(
+    r"append|extend|insert|pop\w*|remove|clear|update|add|sort|reverse|shuffle|fill|put|paste"
+    r"|setdefault|thumbnail|\w*[a-z]_"
+)
+
+
+def walk(source: Source, nodes: Sequence[cst.CSTNode]) -> Iterator[ast.AST]:
+    for node in nodes:
+        code = source.code(node)
+        yield from _parsed(f"({code})" if isinstance(node, cst.BaseExpression) else code)
+
+
+@functools.lru_cache(maxsize=4096)
+def _parsed(code: str) -> list[ast.AST]:
+    return list(ast.walk(ast.parse(code)))
+
+
+def names_set(source: Source, nodes: Sequence[cst.CSTNode]) -> list[str]:
+    """Returns the variables that the code binds, without those of its comprehensions."""
+    found = list(walk(source, nodes))
+    inner = {
+        n for each in found if isinstance(each, ast.comprehension) for n in ast.walk(each.target)
+    }
+    names = [
+        n.id
+        for n in found
+        if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store) and n not in inner
+    ]
+    names += [(n.asname or n.name).partition(".")[0] for n in found if isinstance(n, ast.alias)]
+    names += [n.name for n in found if isinstance(n, ast.FunctionDef | ast.ClassDef)]
+    return list(dict.fromkeys(names))
+
+
+def names_read(source: Source, nodes: Sequence[cst.CSTNode]) -> list[str]:
+    """Returns the variables whose values the code needs, without its loops' and `with`s' own."""
+    found = list(walk(source, nodes))
+    targets = [each.target for each in found if isinstance(each, ast.For | ast.comprehension)]
+    targets += [n.optional_vars for n in found if isinstance(n, ast.withitem) and n.optional_vars]
+    own = {n.id for target in targets for n in ast.walk(target) if isinstance(n, ast.Name)}
+    names = [n for n in found if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)]
+    names += [
+        n.target for n in found if isinstance(n, ast.AugAssign) and isinstance(n.target, ast.Name)
+    ]
+    return list(dict.fromkeys(n.id for n in names if n.id not in own))
+
+
+def own_names(source: Source, function: cst.FunctionDef) -> set[str]:
+    """Returns the function's parameters and local variables, with its comprehensions'."""
+    parameters = {each.name.value for each in find_all(function, cst.Param)}
+    stored = (n for n in walk(source, [function]) if isinstance(n, ast.Name))
+    found = {n.id for n in stored if isinstance(n.ctx, ast.Store)}
+    return parameters | found | set(names_set(source, source.statements_of(function)))
+
+
+def changed_in_place(nodes: Iterable[ast.AST]) -> Iterator[ast.expr]:
+    """Yields each expression whose value the code changes, as `a.b` in `a.b[0] = 1`."""
+    for node in nodes:
+        match node:
+            case (
+                ast.Subscript(value=value, ctx=ast.Store() | ast.Del())
+                | ast.AugAssign(target=value)
+            ):
+                yield value
+            case ast.Attribute(ctx=ast.Store() | ast.Del()):
+                yield node
+            case ast.Call(func=ast.Attribute(value=value, attr=name)) if _IN_PLACE.fullmatch(name):
+                yield from [value, *node.args[:1]] if name == "shuffle" else [value]
+            case ast.keyword(arg="out", value=value):
+                yield value
+
+
+def root_of(node: ast.AST) -> str:
+    """Returns `a` for `a.b[0].c`, and "" where no variable stands at the start."""
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def with_callees(nodes: Iterable[ast.AST], sources: Sequence[Source]) -> list[ast.AST]:
+    """Returns the nodes, and those of every function in these files that they may call."""
+    everything = (n for source in sources for n in _parsed(source.text.removeprefix("\ufeff")))
+    functions = [n for n in everything if isinstance(n, ast.FunctionDef)]
+    found, seen = list(nodes), set()
+    for node in found:  # it grows meanwhile
+        is_own = isinstance(node, ast.Attribute) and isinstance(
+            node.value, ast.Name | ast.Attribute
+        )
+        name = getattr(node, "attr", "") if is_own else getattr(node, "id", "")
+        if name not in seen:
+            seen.add(name)
+            found += [n for each in functions if each.name == name for n in ast.walk(each)]
+    return found
+
+
+def late_changes(project: Sequence[ast.Module], owner: str | None) -> set[str]:
+    """Returns the attributes and globals that the project may change after they are first set.
+
+    A write through `self` counts only in the class `owner` and in its subclasses.
+    """
+    found: set[str] = set()
+    for tree in project:
+        of_others, in_init = set(), set()
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ClassDef) and owner not in (
+                node.name,
+                *map(root_of, node.bases),
+            ):
+                of_others |= set(ast.walk(node))
+            if isinstance(node, ast.FunctionDef) and node.name.endswith("init__"):
+                in_init |= set(ast.walk(node))
+            if isinstance(node, ast.Global):
+                found.update(node.names)
+        for loop in (
+            each for each in tree.body if not isinstance(each, ast.FunctionDef | ast.ClassDef)
+        ):
+            inner = (
+                n
+                for each in ast.walk(loop)
+                if isinstance(each, ast.For | ast.While)
+                for n in ast.walk(each)
+            )
+            found |= {
+                n.id for n in inner if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
+            }
+        for value in changed_in_place(ast.walk(tree)):
+            is_set_up = root_of(value) == "self" and (value in in_init or value in of_others)
+            while isinstance(value, ast.Subscript):
+                value = value.value
+            if not is_set_up:
+                found.add(f".{value.attr}" if isinstance(value, ast.Attribute) else root_of(value))
+    return found

@@ -1,0 +1,164 @@
+"""Keeps the result of work that is done again and again for the same few inputs."""
+
+import math
+import os
+import re
+import sys
+from bisect import bisect
+from collections.abc import Iterator
+
+import libcst as cst
+
+from stoker.advisor.tuning import names
+from stoker.advisor.tuning.editing import Source, find_all, name_of
+from stoker.advisor.tuning.proposal import Proposal
+from stoker.advisor.tuning.regions import Region, best_of, may_go_stale, regions
+from stoker.advisor.tuning.study import LEAST_SHARE, Study
+from stoker.advisor.units import counted, size
+from stoker.tools.job.host import available_memory_bytes
+
+_MEMORY_SHARE = 0.25
+_LEAST_REPEATS = 4
+_COPYING_BYTES_PER_S = 2e9
+_COPIES = {
+    "numpy": "{}.copy()",
+    "PIL": "{}.copy()",
+    "pandas": "{}.copy()",
+    "torch.Tensor": "{}.clone()",
+}
+_LAZY = re.compile(r"builtins\.(generator|map|filter|zip|\w*iterator)|PIL\.\w+ImageFile")
+
+
+def propose(study: Study) -> Iterator[Proposal]:
+    found = [
+        each
+        for each in regions(study)
+        if _saved_share(study, each) >= LEAST_SHARE and _suits(study, each)
+    ]
+    found = [each for each in found if not may_go_stale(study, each)]
+    if not found:
+        return
+    region = best_of(found, [_saved_share(study, each) for each in found])
+    source, distinct, where = (
+        region.source,
+        region.distinct_inputs,
+        study.where(region.source, region.nodes[0]),
+    )
+    decorator = f"functools.lru_cache(maxsize={_room(region)})"
+    source.add_import("import functools")
+    if region.is_whole:
+        source.decorate(region.function, decorator)
+        where = study.where(source, region.function.name)
+        for user in study.sources.opened:
+            for call in (
+                each for each in user.calls() if name_of(each) == region.function.name.value
+            ):
+                if (copied := _copied(region, user, call, user.code(call))) != user.code(call):
+                    user.replace(call, copied)
+    else:
+        call_code = define_cached(region, decorator)
+        region.replace(_copied(region, source, region.nodes[0], call_code))
+    same = "the same result" if distinct == 1 else f"one of {counted(distinct, 'result')}"
+    yield study.proposal(
+        f"cached {region.quoted.strip('`')}",
+        f"Keep the result of {region.quoted} at {where}, instead of working it out each time.",
+        evidence=f"{region.quoted} gave {same} in {counted(len(region.calls), 'call')}, drew no "
+        f"random numbers, and takes {region.share:.0%} of the time.",
+        risk=f"Each process keeps up to {size(_room(region) * region.size_bytes)} of results, and "
+        "misses a file that is rewritten while the job runs.",
+        guide="per-sample-setup",
+        promise=_saved_share(study, region),
+    )
+
+
+def define_cached(
+    region: Region, decorator: str, prefix: str = "cached", *more: str, about: str = ""
+) -> str:
+    """Moves the region into a cached function or method, and returns the call to it.
+
+    Each of `more` is a further parameter with its argument, as "pid=os.getpid()".
+    """
+    source, is_method = region.source, "self" in region.inputs
+    name = source.free_name(f"{'_' * is_method}{prefix}_{_subject(region)}")
+    parameters = [each for each in region.inputs if each != "self"]
+    parameters = ["self"] * is_method + parameters + [each.partition("=")[0] for each in more]
+    heading = f"@{decorator}\ndef {name}({', '.join(parameters)}):"
+    source.define(source.indented(heading, about + region.body()), region.function, is_method)
+    arguments = [*region.arguments(), *(each.partition("=")[2] for each in more)]
+    return f"{'self.' * is_method}{name}({', '.join(arguments)})"
+
+
+def _subject(region: Region) -> str:
+    node = region.nodes[0]
+    called = name_of(node).lower() if isinstance(node, cst.Call) else ""
+    return next(iter(region.outputs)) or region.source.variable_for(node) or called or "value"
+
+
+def _population(region: Region) -> int:
+    """Returns about how many inputs there are, from how often the watched calls repeated one."""
+    seen, calls = region.distinct_inputs, len(region.calls)
+    if calls - seen < _LEAST_REPEATS:
+        return sys.maxsize
+    sizes = range(seen, calls**2)
+    return sizes[bisect(sizes[:-1], seen - 0.5, key=lambda size: size * _met_share(size, calls))]
+
+
+def _met_share(population: int, calls: int) -> float:
+    return -math.expm1(-calls / population)
+
+
+def _saved_share(study: Study, region: Region) -> float:
+    """Returns the share of an epoch's time that goes to inputs which came before."""
+    if region.share < LEAST_SHARE or not region.calls:
+        return 0
+    population, calls = _population(region), max(len(region.calls), study.samples or 0)
+    return region.share * (1 - population * _met_share(population, calls) / calls)
+
+
+def _room(region: Region) -> int:
+    """Returns how many results to keep: all that are expected, and as many again."""
+    return 1 << (2 * _population(region) - 1).bit_length()
+
+
+def _suits(study: Study, region: Region) -> bool:
+    processes = len(study.job.ranks) * max(
+        study.job.pipeline.settings.num_workers if study.job.pipeline else 0, 1
+    )
+    fits = processes * _room(region) * region.size_bytes < _MEMORY_SHARE * available_memory_bytes(
+        os.getpid()
+    )
+    is_data = not any(
+        _LAZY.fullmatch(each.kind) or (each.can_close and each.kind != "PIL.Image")
+        for each in region.outputs.values()
+    )
+    return region.is_repeatable and region.has_plain_inputs and fits and is_data
+
+
+def _copied(region: Region, source: Source, node: cst.CSTNode, call: str) -> str:
+    """Returns the call, with a copy of its result wherever the caller may change that."""
+    function = source.enclosing(node, cst.FunctionDef)
+    variables = set(filter(None, [*region.outputs, source.variable_for(node)]))
+    changed = set(
+        map(
+            names.root_of,
+            names.changed_in_place(names.walk(source, [function] if function else [])),
+        )
+    )
+    is_changed = variables & changed or any(site.facts.is_edited_later for site in region.sites)
+    [first, *others] = region.outputs.values()
+    form = None if others else _COPIES.get(first.kind) or _COPIES.get(first.kind.partition(".")[0])
+    # What is handed on may be changed anywhere.
+    uses = [node, *(n for n in find_all(function or node, cst.Name) if n.value in variables)]
+    is_handed_on = any(
+        isinstance(source.parent(n), cst.Arg | cst.Return | cst.Element | cst.DictElement)
+        for n in uses
+    )
+    is_cheap = (
+        region.size_bytes / _COPYING_BYTES_PER_S < sum(s.facts.mean_s for s in region.sites) / 20
+    )
+    if form and (is_changed or (is_handed_on and is_cheap)):
+        return form.format(call)
+    if is_changed and not all(each.is_plain for each in region.outputs.values()):
+        source.add_import("import copy")
+        return f"copy.deepcopy({call})"
+    return call

@@ -1,0 +1,140 @@
+"""Caches the part of each sample that comes before its random part, for all workers and epochs."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+
+import libcst as cst
+
+from stoker.advisor.tuning import names
+from stoker.advisor.tuning.proposal import Proposal
+from stoker.advisor.tuning.regions import Region, best_of, may_go_stale, regions
+from stoker.advisor.tuning.study import Study
+from stoker.advisor.units import size
+from stoker.tools.evidence.stacks import inside_fetch
+from stoker.tools.job.host import available_memory_bytes
+
+_LEAST_SHARE = 0.25
+# Of the free memory, so that the page cache holds it, and of the temporary folder's free space.
+_ROOM_SHARE = 0.5
+_FILE_BYTES = 4096
+_CACHE = '''\
+class {name}:
+    """Keeps results in a temporary folder that all workers share, until the job ends."""
+
+    def __init__(self):
+        self.folder = tempfile.TemporaryDirectory()
+
+    def get(self, index, make):
+        path = Path(self.folder.name, str(index))
+        if not path.exists():
+            partial = path.with_suffix(f".{{os.getpid()}}")
+            partial.write_bytes(pickle.dumps(make()))
+            partial.rename(path)
+        return pickle.loads(path.read_bytes())
+'''
+
+
+def propose(study: Study) -> Iterator[Proposal]:
+    if not (study.samples and _has_epochs(study)):
+        return
+    free_bytes = min(
+        available_memory_bytes(os.getpid()), shutil.disk_usage(tempfile.gettempdir()).free
+    )
+    each_bytes = _ROOM_SHARE * free_bytes / study.samples / len(study.job.ranks) - _FILE_BYTES
+    found = [
+        each for each in regions(study) if each.size_bytes < each_bytes and _suits(study, each)
+    ]
+    found = [each for each in found if not may_go_stale(study, each)]
+    if not found:
+        return
+    region = best_of(found, [each.share for each in found])
+    source, function = region.source, region.function
+    index, constructor = function.params.params[1].name.value, _constructor(region)
+    assert constructor
+    for line in ("import os", "import pickle", "import tempfile", "from pathlib import Path"):
+        source.add_import(line)
+    cache, attribute = source.free_name("SampleCache"), source.free_name("_cache")
+    source.define(_CACHE.format(name=cache), function, is_method=False)
+    source.append_statement(constructor, f"self.{attribute} = {cache}()")
+    make = source.code(region.nodes[0])
+    if "" not in region.outputs:
+        method = source.free_name("_prepare")
+        source.define(
+            source.indented(f"def {method}(self, {index}):", region.body()), function, True
+        )
+        make = f"self.{method}({index})"
+    elif isinstance(region.nodes[0], cst.Tuple) and not region.nodes[0].lpar:
+        make = f"({make})"
+    region.replace(f"self.{attribute}.get({index}, lambda: {make})")
+    total = size((region.size_bytes + _FILE_BYTES) * study.samples * len(study.job.ranks))
+    is_waiting = max(region.sites, key=lambda site: site.facts.share).facts.blocked_share > 0.5
+    yield study.proposal(
+        "a cache of the samples' fixed part",
+        f"Cache the part of each sample that draws no random numbers, at "
+        f"{study.where(source, region.nodes[0])}, for the epochs after the first.",
+        evidence=f"{region.quoted} draws no random numbers, gives {size(region.size_bytes)} for "
+        f"each sample, and takes {region.share:.0%} of the time.",
+        risk=f"The cache takes about {total} in the temporary folder, where a killed job leaves "
+        "it. It misses a file that is rewritten while the job runs.",
+        guide="dataset-cache",
+        promise=0.5 * region.share,
+        follows_settings=is_waiting,
+    )
+
+
+def _suits(study: Study, region: Region) -> bool:
+    source, function = region.source, region.function
+    if (
+        function.name.value != "__getitem__"
+        or region.is_whole
+        or region.argument
+        or region.share < _LEAST_SHARE
+    ):
+        return False
+    statements, parameters = (
+        source.statements_of(function),
+        [p.name.value for p in function.params.params],
+    )
+    if len(parameters) != 2 or parameters[1] in names.names_set(source, statements):
+        return False
+    own = source.statement_of(region.nodes[0], function)
+    before = [study.site(each) for each in statements[: statements.index(own)]]
+    before += [] if isinstance(own, cst.SimpleStatementLine) else [study.site(own)]
+    is_start = region.nodes[0] is statements[0] and region.inputs.keys() <= {*parameters}
+    # An expression must run once for each sample, on inputs that follow from the index alone.
+    repeaters = (cst.BaseComp, cst.For, cst.While, cst.Lambda)
+    is_repeated = any(source.enclosing(region.nodes[0], kind) for kind in repeaters)
+    is_once = "" in region.outputs and not is_repeated
+    is_fixed = all(site and not site.facts.draws for site in before)
+    is_data = not any(
+        each.can_close and not each.kind.startswith("PIL") for each in region.outputs.values()
+    )
+    return (
+        (is_start or is_once)
+        and is_fixed
+        and region.is_repeatable
+        and is_data
+        and bool(_constructor(region))
+    )
+
+
+def _constructor(region: Region) -> cst.FunctionDef | None:
+    owner = region.source.enclosing(region.function, cst.ClassDef)
+    members = region.source.statements_of(owner) if owner else []
+    return next(
+        (m for m in members if isinstance(m, cst.FunctionDef) and m.name.value == "__init__"), None
+    )
+
+
+def _has_epochs(study: Study) -> bool:
+    """Returns False where one loop runs the whole training, so that no sample comes twice."""
+    depths = []
+    for stack in (
+        each for each in study.stacks if inside_fetch(each) or "dataloader.py" in each[-1].file
+    ):
+        frames = [each for each in stack[: len(stack) - len(inside_fetch(stack))] if each.is_users]
+        sources = [(study.sources.get(frame.file), frame.line) for frame in frames]
+        depths.append(sum(source.loops_around(line) for source, line in sources if source))
+    return len(study.log.first_rank.epochs) > 1 or max(depths, default=0) != 1

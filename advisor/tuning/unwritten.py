@@ -1,0 +1,57 @@
+"""Says what a study shows and which one change follows from it, where no rewrite could be made."""
+
+import libcst as cst
+
+from stoker.advisor.report.schema import PlanItem
+from stoker.advisor.tuning.study import LEAST_SHARE, Site, Study
+
+_PROVE = "`stoker prove PATCH -- COMMAND` times your change, and checks its data."
+_MAX_NAMED_FIELDS = 4
+
+
+def untouched_fields(study: Study) -> str | None:
+    """Returns the evidence of a batch's fields that training never uses, if it has any."""
+    fields = study.log.first_rank.steps[-1].untouched if study.log.step_count else []
+    named = ", ".join(f"`{name}`" for name in fields[:_MAX_NAMED_FIELDS])
+    return f"Training never touches {named}." if fields else None
+
+
+def advice(study: Study) -> PlanItem | None:
+    if study.job.losses["input"] < LEAST_SHARE or not (site := _guilty(study)):
+        return None
+    facts, where = site.facts, study.where(site.source, site.node)
+    seen = f"{site.quoted} at {where} takes {facts.share:.0%} of the time"
+    if unused := untouched_fields(study):
+        change = f"{seen}. {unused} Stop making those for the training set."
+        risk = "Validation, logging or a later phase of training may still read them."
+    elif facts.blocked_share > 0.5:
+        change = f"{seen}, mostly waiting. Make several such calls at once, or read a local copy."
+        risk = "Results must stay in their order, and random draws must stay off the threads."
+    elif facts.draws:
+        change = (
+            f"{seen} on a CPU, and draws random numbers, so it must not be cached. Do the same "
+            "work on whole arrays, or on the GPU."
+        )
+        risk = "Each sample must still get its own draws, from the same distribution."
+    else:
+        change = (
+            f"{seen} on a CPU, and draws no random numbers. Do it once, ahead of training, and "
+            "store what it gives."
+        )
+        risk = (
+            "That holds only if its inputs are not random, and the stored form loses no precision."
+        )
+    return PlanItem(action=f"{change} {_PROVE}", risk=risk, guides=["slow-transforms"])
+
+
+def _guilty(study: Study) -> Site | None:
+    """Returns the smallest site that holds most of the costliest one's time."""
+    sites = [
+        site for site in study.sites if not isinstance(site.node, cst.Name) and site.facts.calls > 2
+    ]
+    loops = [loop for _, loop in study.training_loops()]
+    sites = [s for s in sites if not any(s.source.is_inside(s.node, loop) for loop in loops)]
+    if not sites or sites[0].facts.share < LEAST_SHARE:
+        return None
+    near = [site for site in sites if site.facts.share > 0.6 * sites[0].facts.share]
+    return min(near, key=lambda site: (site.facts.share, len(site.source.code(site.node))))
