@@ -39,6 +39,11 @@ def number(value: float) -> str:
     return f"{rounded:,.0f}" if rounded >= 100 else f"{rounded:g}"
 
 
+def money(value: float) -> str:
+    """In the currency of the user's prices, which Stoker is not told."""
+    return f"{value:,.{0 if abs(value) >= 100 else 2}f}"
+
+
 def block(count_bytes: int) -> str:
     for unit_bytes, unit in ((2**20, "MiB"), (2**10, "KiB")):
         if count_bytes % unit_bytes == 0:
@@ -92,7 +97,9 @@ def or_missing(spell: Callable[[float], str], value: float | None) -> str:
 
 
 def counted(count: float, noun: str) -> str:
-    ending = "" if round(count, 1) == 1 else "es" if noun.endswith(("ch", "ss", "x")) else "s"
+    ending = (
+        "" if round(count, 1) == 1 else "es" if noun.endswith(("tch", "nch", "ss", "x")) else "s"
+    )
     return f"{round(count, 1):,.15g} {noun}{ending}"
 
 

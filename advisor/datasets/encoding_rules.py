@@ -22,7 +22,7 @@ _SLOWEST_CODECS = ("bzip2", "xz")
 _WORTHWHILE_RATIO = 2
 _SLOW_BYTES_PER_S = 100e6
 _NO_SAVING_RATIO = 1.2
-_FAST_CODECS = {"parquet": "zstd, lz4 or snappy", "hdf5": "lzf"}
+_FAST_CODECS = {"parquet": "zstd, lz4 or snappy", "hdf5": "lzf", "jsonl": "zstd"}
 
 # ImageNet at 224 is about 3, and COCO about 5: random crops need some margin.
 _WASTEFUL_FACTOR = 6

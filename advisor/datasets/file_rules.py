@@ -82,6 +82,8 @@ def too_few_shards(evidence: DatasetEvidence, training: Training) -> Iterator[Di
     layout = evidence.layout
     if layout.pieces is None or layout.samples == 0:
         return
+    if layout.samples is None and layout.format == "jsonl" and not layout.damage:
+        return  # a JSON document, which is loaded whole
     if layout.delta and training.is_unknown:  # a table is often read whole, by one process
         return
     if layout.pieces < training.readers:

@@ -15,6 +15,7 @@ from stoker.tools.evidence.dataset import (
 _TITLES = {
     "files": "Loose files",
     "hdf5": "HDF5",
+    "jsonl": "JSONL",
     "lmdb": "LMDB",
     "tfrecord": "TFRecord",
     "webdataset": "WebDataset",
@@ -28,7 +29,7 @@ _TITLES = {
 
 
 class Recipe(Struct, frozen=True, kw_only=True):
-    """The conversion script and reader of a race's `fastest_format`."""
+    """The conversion script and reader of one format."""
 
     # Each file's text, by its name.
     files: dict[str, str]
@@ -65,6 +66,9 @@ class Dataset(Layout, frozen=True, kw_only=True):
     image_size: int | None = None
     race: Race | None = None
     decoder_race: DecoderRace | None = None
+    # The format that the user named, and its scripts.
+    convert_to: str | None = None
+    recipe: Recipe | None = None
 
 
 def shuffled_lap(entrant: Entrant, cache: Cache) -> Lap | None:

@@ -161,6 +161,16 @@ def speed(test: StorageTest) -> str:
     return f"{number(test.reads_per_s or 0)} {noun}/s"
 
 
+class Prices(Struct, frozen=True, kw_only=True):
+    """The user's prices, all in one currency. None was not given."""
+
+    gpu_hour: float | None = None
+    nvme_tb: float | None = None
+    object_tb_month: float | None = None
+    thousand_reads: float | None = None
+    filesystem_tb_month: float | None = None
+
+
 class Workload(Struct, frozen=True, kw_only=True):
     """The job that storage was sized for. None is not known."""
 
@@ -182,6 +192,17 @@ class Workload(Struct, frozen=True, kw_only=True):
     supply_bytes_per_s: float | None = None
     # The share of the time that the GPUs must compute.
     utilization_share: float | None = None
+    epochs: int | None = None
+    # Each stands in for the supply, for its own option.
+    object_bytes_per_s: float | None = None
+    filesystem_bytes_per_s: float | None = None
+    checkpoint_bytes: float | None = None
+    checkpoint_every_s: float | None = None
+    prices: Prices = Prices()
+
+    @property
+    def checkpoint_bytes_per_s(self) -> float | None:
+        return self.checkpoint_every_s and (self.checkpoint_bytes or 0) / self.checkpoint_every_s
 
 
 class Shards(Struct, frozen=True, kw_only=True):
@@ -203,11 +224,27 @@ class CacheSize(Struct, frozen=True, kw_only=True):
     reshuffled_warm_up_s: float | None = None
 
 
+class Cost(Struct, frozen=True, kw_only=True):
+    """What one option costs over all the epochs. None lacks a price or a rate."""
+
+    run_s: float | None = None
+    idle_gpu_hours: float | None = None
+    idle_gpu_cost: float | None = None
+    # A cache's is that of its drives, without the storage behind it.
+    storage_cost: float | None = None
+    # Against storage that gives the workload's supply, with no cache.
+    gpu_saving: float | None = None
+    pays: bool | None = None
+    # The epoch in which the saving reaches the cost. None if it never does, or is unknown.
+    payback_epochs: int | None = None
+
+
 class StorageOption(Struct, frozen=True, kw_only=True):
     name: OptionName
     fit: Literal["good", "strained", "unknown"]
     needs: str
     reason: str
+    cost: Cost | None = None
 
 
 class Formula(Struct, frozen=True, kw_only=True):

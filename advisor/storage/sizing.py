@@ -5,6 +5,7 @@ import math
 from stoker.advisor.report.storage import (
     CacheSize,
     OptionName,
+    Prices,
     Shards,
     Sizing,
     StorageOption,
@@ -40,8 +41,8 @@ _TOP_NODE_BYTES_PER_S, _TOP_UNIT_BYTES_PER_S, _UNIT_NODES = 40e9, 125e9, 32
 
 ASSUMPTIONS = (
     f"Object storage: {FIRST_BYTE_S * 1000:g} ms to the first byte, {rate(CONNECTION_BYTES_PER_S)} "
-    f"a connection, {PREFIX_READS_PER_S:,} reads/s a prefix, ${DOLLARS_PER_READ * 1000:g} for "
-    f"1,000 reads, {rate(NETWORK_BYTES_PER_S)} into a node, and up to {MAX_GPU_REQUESTS} "
+    f"a connection, {PREFIX_READS_PER_S:,} reads/s a prefix, "
+    f"{rate(NETWORK_BYTES_PER_S)} into a node, and up to {MAX_GPU_REQUESTS} "
     "requests in flight for a GPU.",
     f"Parallel file system: {METADATA_OPENS_PER_S:,} opens/s a metadata server, "
     f"{SERVER_READS_PER_S:,} reads/s, and up to NVIDIA's top H100 tier: "
@@ -140,17 +141,21 @@ def requests_in_flight(sizing: Sizing) -> float:
 def _object_storage(sizing: Sizing) -> StorageOption:
     in_flight = math.ceil(requests_in_flight(sizing) / sizing.workload.gpus)
     prefixes = math.ceil(sizing.reads_per_s / PREFIX_READS_PER_S)
-    dollars_per_h = sizing.reads_per_s * 3600 * DOLLARS_PER_READ
+    prices = sizing.workload.prices
+    charge = ""
+    if prices == Prices():  # a list price in dollars must not be mixed with the user's own
+        dollars_per_h = sizing.reads_per_s * 3600 * DOLLARS_PER_READ
+        dollars = f"${dollars_per_h:,.{0 if dollars_per_h >= 10 else 2}f}"
+        charge = f", and about {dollars} an hour in requests"
     strains = {
         "a node's network is too slow": sizing.node_read_bytes_per_s > NETWORK_BYTES_PER_S,
         "a loader can hardly keep so many requests in flight": in_flight > MAX_GPU_REQUESTS,
         "a bucket throttles until it has scaled to that rate": prefixes > 1,
-        **_supply_strain(sizing, 1),
+        **_supply_strain(sizing, 1, sizing.workload.object_bytes_per_s),
     }
     needs = (
         f"{number(sizing.reads_per_s)} requests/s over {counted(prefixes, 'prefix')}, "
-        f"{in_flight:,} in flight for each GPU, and about "
-        f"${dollars_per_h:,.{0 if dollars_per_h >= 10 else 2}f} an hour in requests"
+        f"{in_flight:,} in flight for each GPU{charge}"
     )
     return _option("object storage", needs, strains, "enough requests in flight hide its latency")
 
@@ -167,7 +172,7 @@ def _file_system(sizing: Sizing) -> StorageOption:
         ),
         "one metadata server cannot open so many files": servers > 1,
         "it must serve very many small reads": sizing.reads_per_s > SERVER_READS_PER_S,
-        **_supply_strain(sizing, 1),
+        **_supply_strain(sizing, 1, sizing.workload.filesystem_bytes_per_s),
     }
     needs = (
         f"{rate(sizing.read_bytes_per_s)} in all, {rate(sizing.node_read_bytes_per_s)} to a node, "
@@ -202,8 +207,10 @@ def _nvme_cache(sizing: Sizing) -> StorageOption:
     return _option("local NVMe cache", f"{needs} and {amount(cache.node_bytes)}", strains, comfort)
 
 
-def _supply_strain(sizing: Sizing, uncached_share: float) -> dict[str, bool]:
-    supply = sizing.workload.supply_bytes_per_s or math.inf
+def _supply_strain(
+    sizing: Sizing, uncached_share: float, own_bytes_per_s: float | None = None
+) -> dict[str, bool]:
+    supply = own_bytes_per_s or sizing.workload.supply_bytes_per_s or math.inf
     needed = (sizing.least_read_bytes_per_s or sizing.read_bytes_per_s) * uncached_share
     return {f"the supply is less than the {rate(needed)} that it must give": supply < needed}
 

@@ -9,9 +9,11 @@ from stoker.advisor.judging.causes import Cause
 from stoker.advisor.judging.fixes import FixKind, Need, Ways, alternatives
 from stoker.advisor.judging.judge import Diagnosis, judge
 from stoker.advisor.report.schema import Finding, PlanItem, Report
-from stoker.advisor.report.storage import Formula, Sizing, Workload
+from stoker.advisor.report.storage import Formula, Prices, Sizing, Workload
+from stoker.advisor.storage import costs
 from stoker.advisor.storage.sizing import (
     ASSUMPTIONS,
+    DOLLARS_PER_READ,
     RANGE_BYTES,
     USUAL_WORKERS,
     compare_options,
@@ -29,21 +31,27 @@ _SMALL_SAMPLE_BYTES = 1_000_000
 
 def sizing_report(workload: Workload, assumptions: list[str]) -> Report:
     figures = size_cluster(workload)
+    figures = costs.with_costs(msgspec.structs.replace(figures, options=compare_options(figures)))
     sizing = msgspec.structs.replace(
         figures,
-        options=compare_options(figures),
         formulas=[Formula(figure=name, working=text) for name, text in _formulas(figures)],
-        assumptions=[*assumptions, *_assumptions(workload), *ASSUMPTIONS],
+        assumptions=[
+            *assumptions,
+            *_assumptions(workload),
+            *costs.cost_assumptions(figures),
+            *ASSUMPTIONS,
+        ],
     )
     findings, plan = judge(_diagnoses(sizing), closing=_storage_advice(sizing))
     return Report(
         command="size",
         summary=f"Feeding {counted(workload.gpus, 'GPU')} takes {rate(sizing.read_bytes_per_s)}, "
-        f"in {number(sizing.reads_per_s)} reads a second.",
+        f"in {number(sizing.reads_per_s)} reads a second."
+        + "".join(f" {sentence}" for sentence in costs.conclusions(sizing)),
         sizing=sizing,
         findings=findings,
         plan=plan,
-        gaps=list(_gaps(workload)),
+        gaps=[*_gaps(workload), *costs.cost_gaps(sizing)],
     )
 
 
@@ -84,6 +92,8 @@ def _assumptions(workload: Workload) -> Iterator[str]:
         "shards": "Samples are streamed from shards, in order (--access).",
         "random": "Each sample is a random read from a large file (--access).",
     }[workload.access]
+    if workload.prices == Prices():
+        yield f"1,000 reads of a bucket cost ${DOLLARS_PER_READ * 1000:g}, a published list price."
     if not workload.workers:
         count = "a worker for each loader core" if workload.sample_cpu_ms else None
         yield f"Each GPU has {count or counted(USUAL_WORKERS, 'worker')} (--workers)."
@@ -143,7 +153,12 @@ def _storage_advice(sizing: Sizing) -> Iterator[PlanItem]:
                 needs=[Need.FORMAT],
                 kind=FixKind.PACK_INTO_SHARDS,
             )
-    if good := next((option for option in sizing.options if option.fit == "good"), None):
+    order = [name for name, _ in costs.shared_totals(sizing)]
+    if order:  # prices decide between the two kinds of shared storage
+        order.insert(1, "local NVMe cache")
+    options = sorted(sizing.options, key=lambda option: order.index(option.name) if order else 0)
+    worthwhile = [each for each in options if not (each.cost and each.cost.pays is False)]
+    if good := next((option for option in worthwhile if option.fit == "good"), None):
         action = (
             f"The first choice for this access pattern is the {good.name} option: {good.needs}."
         )
@@ -153,6 +168,10 @@ def _storage_advice(sizing: Sizing) -> Iterator[PlanItem]:
             action=action,
             guides=[_GUIDES[good.name], "cluster-storage"],
             needs=[Need.LOCAL_DISK] if good.name == "local NVMe cache" else [],
+        )
+    elif any(option.fit == "good" for option in options):
+        yield PlanItem(
+            action="Keep the present storage: what would keep up costs more than it saves."
         )
     else:
         ways: Ways = {

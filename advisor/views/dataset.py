@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from stoker.advisor.report.dataset import Dataset, DecoderRace, Race, shuffled_lap, title_of
+from stoker.advisor.report.dataset import Dataset, DecoderRace, Race, Recipe, shuffled_lap, title_of
 from stoker.advisor.units import amount, counted, duration, number, rate
 from stoker.advisor.views.blocks import Bar, Bars, Block, Notes, Table
 from stoker.tools.evidence.dataset import Contender, DeltaTable, Entrant, Growth
@@ -14,6 +14,8 @@ def blocks(dataset: Dataset) -> Iterator[Block]:
     yield Notes("Layout", [f" {label:<12}{text}" for label, text in _facts(dataset)])
     if dataset.race:
         yield from _race(dataset.race)
+    if dataset.recipe and dataset.convert_to:
+        yield _scripts(dataset.recipe, dataset.convert_to)
     if dataset.decoder_race:
         yield from decoder_blocks(dataset.decoder_race)
 
@@ -78,9 +80,13 @@ def _race(race: Race) -> Iterator[Block]:
         ],
     )
     if (recipe := race.recipe) and race.fastest_format:
-        where = recipe.written_to or "the JSON report; --write-to FOLDER writes them out"
-        line = f"{', '.join(recipe.files)}: in {where}"
-        yield Notes(f"Scripts for {title_of(race.fastest_format)}", [line])
+        yield _scripts(recipe, race.fastest_format)
+
+
+def _scripts(recipe: Recipe, format: str) -> Notes:
+    where = recipe.written_to or "the JSON report; --write-to FOLDER writes them out"
+    lines = [f"{', '.join(recipe.files)}: in {where}", "Run: python convert.py SOURCE TARGET"]
+    return Notes(f"Scripts for {title_of(format)}", lines)
 
 
 def _rates(entrant: Entrant, order: str) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from stoker.advisor.report.storage import (
     KINDS,
+    Cost,
     Sizing,
     Storage,
     StorageTest,
@@ -14,7 +15,17 @@ from stoker.advisor.report.storage import (
     read_name,
     speed,
 )
-from stoker.advisor.units import amount, block, counted, duration, latency, number, rate
+from stoker.advisor.units import (
+    amount,
+    block,
+    counted,
+    duration,
+    latency,
+    money,
+    number,
+    or_missing,
+    rate,
+)
 from stoker.advisor.views.blocks import Bar, Bars, Block, Notes, Table
 
 _SHOWN_TESTS = 24
@@ -127,8 +138,24 @@ def sizing_blocks(sizing: Sizing) -> Iterator[Block]:
             for o in sizing.options
         ],
     )
+    if costs := [(each.name, *_cost_cells(each.cost)) for each in sizing.options if each.cost]:
+        header = ("option", "run", "idle GPU-hours", "their cost", "storage", "saves", "payback")
+        yield Table(f"Costs over {counted(work.epochs or 0, 'epoch')}", header, costs)
     yield Table("Formulas", ("figure", "working"), [(f.figure, f.working) for f in sizing.formulas])
     yield Notes("Assumptions", sizing.assumptions, bulleted=True)
+
+
+def _cost_cells(cost: Cost) -> list[str]:
+    sums = [or_missing(money, v) for v in (cost.idle_gpu_cost, cost.storage_cost, cost.gpu_saving)]
+    payback = "n/a" if cost.pays is None else "never"
+    if cost.payback_epochs:
+        payback = f"epoch {cost.payback_epochs:,}"
+    return [
+        or_missing(duration, cost.run_s),
+        or_missing(number, cost.idle_gpu_hours),
+        *sums,
+        payback,
+    ]
 
 
 def _throughput_rows(sizing: Sizing) -> Iterator[tuple[str, str]]:
@@ -139,6 +166,8 @@ def _throughput_rows(sizing: Sizing) -> Iterator[tuple[str, str]]:
     )
     if least := sizing.least_read_bytes_per_s:
         yield "at least", f"{rate(least)}, for {sizing.workload.utilization_share:.0%} utilization"
+    if written := sizing.workload.checkpoint_bytes_per_s:
+        yield "checkpoints", f"{rate(written)} written, on average"
     opens = f", {number(sizing.opens_per_s)} opens" if sizing.opens_per_s else ""
     reads = f"{number(sizing.samples_per_s)} samples, {number(sizing.reads_per_s)} reads"
     yield "each second", reads + opens

@@ -66,10 +66,39 @@ class _ZlibFile(io.RawIOBase):
         return len(content)
 
 
+class _ZstdFile(io.RawIOBase):
+    """Zstandard frames as a file. The library's own reader ends in silence where one is cut."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        import zstandard
+
+        self._file, self._start_frame = file, zstandard.ZstdDecompressor().decompressobj
+        self._frame: Any = None
+        self._unused, self._decoded = b"", io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not (count := self._decoded.readinto(buffer)):
+            # Little at a time, since all that it holds comes out at once.
+            stored, self._unused = self._unused or self._file.read(4096), b""
+            if not stored:
+                if self._frame:
+                    raise EOFError("the compressed stream is cut short")
+                break
+            self._frame = self._frame or self._start_frame()
+            self._decoded = io.BytesIO(self._frame.decompress(stored))
+            if self._frame.eof:
+                self._unused, self._frame = self._frame.unused_data, None
+        return count
+
+
 _CODECS: dict[str, tuple[tuple[bytes, ...], Callable[[Any], Any]]] = {
     "gzip": ((b"\x1f\x8b\x08",), gzip.open),
     "bzip2": ((b"BZh",), bz2.open),
     "xz": ((b"\xfd7zXZ",), lzma.open),
+    "zstd": ((b"\x28\xb5\x2f\xfd",), lambda file: io.BufferedReader(_ZstdFile(file))),
     "zlib": (
         (b"x\x01", b"x\x5e", b"x\x9c", b"x\xda"),
         lambda file: io.BufferedReader(_ZlibFile(file)),

@@ -60,6 +60,8 @@ def recognise(store: Store) -> Selection:
         weights.pop(_NOTES, None)
 
     def rank(kind: str) -> float:
+        if kind == "jsonl" and weights.keys() & SUFFIX_KINDS.values():
+            return weights[kind] / 3  # beside media, it is their table of labels
         # Captions and annotations can outweigh small samples, but not by much.
         return weights[kind] * (3 if kind in formats or kind in SUFFIX_KINDS.values() else 1)
 
@@ -79,6 +81,11 @@ def recognise(store: Store) -> Selection:
         names[kind] = pairing.without_labels(names[kind])
     strays = _strays(store, names[kind], shard_type) if shard_type else []
     gaps += [f"{name} is not {kind} by name or content, and was left out." for name in strays[:3]]
+    if shard_type and shard_type.by_products:
+        copies = set(filter(shard_type.by_products.search, names[kind]))
+        if 0 < len(copies) < len(names[kind]):
+            names[kind] = [name for name in names[kind] if name not in copies]
+            gaps.append(f"Cached copies ({len(copies):,}), such as {min(copies)}, were left out.")
     kept = sorted(name for name in names[kind] if name not in strays)
     return Selection(store, shard_type, kind, kept, gaps)
 
@@ -120,7 +127,7 @@ def _by_suffix(names: list[str], formats: dict[str, type[Shard]]) -> list[tuple[
     for ending, group in endings.items():
         # TensorFlow numbers its shards last: train.tfrecord-00003-of-00128.
         suffix = re.sub(r"[-_.]?\d{3,}(-of-\d+)?$", "", ending.lower())
-        if suffix in (".gz", ".bz2", ".xz", ".mdb", ""):
+        if suffix in (".gz", ".bz2", ".xz", ".zst", ".zstd", ".mdb", ""):
             for name in group:
                 groups[_long_suffix(name, suffix, formats)].append(name)
         else:

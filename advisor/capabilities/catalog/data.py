@@ -8,16 +8,20 @@ from stoker.advisor.capabilities.base import (
     HANDLERS,
     Arguments,
     Capability,
+    Seconds,
     flag,
     full_path,
     shown_as,
 )
+from stoker.advisor.capabilities.catalog.jobs import GpuPrice
 from stoker.advisor.units import amount, parse_bytes
 
 # As typed: 4096, 4k, 1MiB or 146.6MB.
 Size = str | float
 Number = Annotated[int, Meta(gt=0, le=10**7)]
 Milliseconds = Annotated[float, Meta(ge=1e-6, le=1e8)]
+Price = Annotated[float, Meta(ge=0, le=1e9)] | None
+Rate = Annotated[Size | None, shown_as("BYTES")]
 Job = Annotated[
     str | None,
     Meta(description="a measured run: its ID, 'last', or a report file"),
@@ -105,9 +109,26 @@ class SizeArguments(Arguments, frozen=True):
         Meta(description="the share of the time that the GPUs must compute, such as 0.9"),
         shown_as("SHARE"),
     ] = None
+    epochs: Annotated[Number | None, Meta(description="epochs to train, for costs")] = None
+    gpu_price: GpuPrice = None
+    nvme_price: Annotated[Price, Meta(description="to buy a TB of local NVMe")] = None
+    object_price: Annotated[Price, Meta(description="of a TB-month of object storage")] = None
+    request_price: Annotated[Price, Meta(description="of 1,000 reads of object storage")] = None
+    filesystem_price: Annotated[
+        Price, Meta(description="of a TB-month of a parallel file system")
+    ] = None
+    object_supply: Annotated[Rate, Meta(description="object storage's own --supply")] = None
+    filesystem_supply: Annotated[Rate, Meta(description="the file system's own --supply")] = None
+    checkpoint_bytes: Annotated[Size | None, Meta(description="one whole checkpoint's size")] = None
+    checkpoint_every: Annotated[
+        Seconds | None, Meta(description="seconds of training between checkpoints")
+    ] = None
 
     def __post_init__(self) -> None:
-        _check_sizes(self, "sample_bytes", "dataset_bytes", "cache_bytes", "supply")
+        _check_sizes(self, "sample_bytes", "dataset_bytes", "cache_bytes", "checkpoint_bytes")
+        _check_sizes(self, "supply", "object_supply", "filesystem_supply")
+        if (self.checkpoint_bytes is None) != (self.checkpoint_every is None):
+            raise ValueError("give --checkpoint-bytes and --checkpoint-every together")
         if self.samples and self.dataset_bytes:
             raise ValueError("give --samples or --dataset-bytes, but not both")
 
@@ -138,7 +159,7 @@ STORAGE = Capability(
 )
 SIZE = Capability(
     name="size",
-    summary="Size storage, cache, shards and loader CPUs for a cluster, from figures or a run.",
+    summary="Size storage, cache, shards and loader CPUs for a cluster, and price the options.",
     arguments=SizeArguments,
     handler=f"{HANDLERS}.storage:size",
     tool="size_cluster",
@@ -182,9 +203,13 @@ class DatasetArguments(Arguments, frozen=True):
         Meta(description="where a race writes, for a while (default: the temporary folder)"),
         shown_as("DIR"),
     ] = None
+    convert_to: Annotated[
+        Literal["webdataset", "tfrecord", "parquet", "lmdb", "hdf5"] | None,
+        Meta(description="give the scripts that convert the data to this format, without a race"),
+    ] = None
     write_to: Annotated[
         str | None,
-        Meta(description="a folder for the race's conversion script and reader"),
+        Meta(description="a folder for the conversion script and reader"),
         shown_as("DIR"),
     ] = None
 

@@ -54,7 +54,7 @@ def inspect(arguments: DatasetArguments, context: Context) -> Report | NewRun:
         return Report(command="dataset", summary="Stopped before the data set was inspected.")
     if race and not (evidence.race or evidence.decoder_race or failures):
         evidence = replace(evidence, gaps=[*evidence.gaps, "The race was stopped before its end."])
-    report = _with_recipe(judge(evidence, training), arguments.write_to)
+    report = _with_recipe(judge(evidence, training), arguments.convert_to, arguments.write_to)
     return NewRun(replace(report, failures=[*report.failures, *failures]))
 
 
@@ -62,8 +62,10 @@ def _check(arguments: DatasetArguments) -> None:
     """Refuses bad arguments before measuring, so that a race is not wasted."""
     if "://" in arguments.path and redact(arguments.path) != arguments.path:
         raise UsageError("Leave secrets out of the URL: the usual credentials are used.")
-    if arguments.race != "formats" and (arguments.scratch or arguments.write_to):
-        raise UsageError("--scratch and --write-to belong to a race of formats: --race formats.")
+    if arguments.race != "formats" and arguments.scratch:
+        raise UsageError("--scratch belongs to a race of formats: --race formats.")
+    if arguments.race != "formats" and arguments.write_to and not arguments.convert_to:
+        raise UsageError("--write-to needs a format: give --convert-to, or --race formats.")
     if arguments.race == "decoders" and (arguments.image_size or 0) > _MAX_RACED_IMAGE_SIZE:
         raise UsageError(f"A race of decoders takes an --image-size up to {_MAX_RACED_IMAGE_SIZE}.")
     if any("://" in (folder or "") for folder in (arguments.scratch, arguments.write_to)):
@@ -77,11 +79,14 @@ def _check(arguments: DatasetArguments) -> None:
             raise UsageError(f"Cannot write to {folder}. Name a writable folder.")
 
 
-def _with_recipe(report: Report, write_to: str | None) -> Report:
+def _with_recipe(report: Report, named: str | None, write_to: str | None) -> Report:
     dataset = report.dataset
-    if not dataset or not dataset.race or not dataset.race.fastest_format:
+    if not dataset or not (format := named or (dataset.race and dataset.race.fastest_format)):
         return report
-    files, failures = recipe_files(dataset.race.fastest_format), list(report.failures)
+    files, failures = recipe_files(format), list(report.failures)
+    if dataset.table:
+        refusal = f"A {dataset.table} table cannot be converted. Export it to plain Parquet first."
+        return replace(report, failures=[*failures, refusal])
     folder = Path(write_to).expanduser().absolute() if write_to else None
     try:
         if folder:
@@ -92,7 +97,9 @@ def _with_recipe(report: Report, write_to: str | None) -> Report:
     except OSError as error:
         failures.append(f"Cannot write to {folder}: {error.strerror}. The report holds the files.")
         folder = None
-    race = replace(
-        dataset.race, recipe=Recipe(files=files, written_to=str(folder) if folder else None)
-    )
-    return replace(report, dataset=replace(dataset, race=race), failures=failures)
+    recipe = Recipe(files=files, written_to=str(folder) if folder else None)
+    if dataset.race and not named:
+        dataset = replace(dataset, race=replace(dataset.race, recipe=recipe))
+    else:
+        dataset = replace(dataset, convert_to=named, recipe=recipe)
+    return replace(report, dataset=dataset, failures=failures)

@@ -95,6 +95,18 @@ def size(arguments: SizeArguments, context: Context) -> NewRun:
             "cache_bytes": _bytes(arguments.cache_bytes),
             "supply_bytes_per_s": _bytes(arguments.supply),
             "utilization_share": arguments.utilization,
+            "epochs": arguments.epochs,
+            "object_bytes_per_s": _bytes(arguments.object_supply),
+            "filesystem_bytes_per_s": _bytes(arguments.filesystem_supply),
+            "checkpoint_bytes": _bytes(arguments.checkpoint_bytes),
+            "checkpoint_every_s": arguments.checkpoint_every,
+            "prices": {
+                "gpu_hour": arguments.gpu_price,
+                "nvme_tb": arguments.nvme_price,
+                "object_tb_month": arguments.object_price,
+                "thousand_reads": arguments.request_price,
+                "filesystem_tb_month": arguments.filesystem_price,
+            },
         },
         Workload,
     )

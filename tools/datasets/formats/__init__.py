@@ -11,7 +11,7 @@ import pkgutil
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, BinaryIO, ClassVar, Literal, Self, cast
@@ -28,18 +28,31 @@ Sample = dict[str, bytes]
 ID_FIELD = "stoker_id"
 
 
+class NumberList(bytes):
+    """A list of numbers, such as tokens, as a .npy file. A format with lists stores it as one."""
+
+
 def make_sample(origin: str, fields: Iterable[tuple[str, object]]) -> Sample:
     """Returns the fields as bytes, under names that suit every format. A pickle stays unopened."""
     sample = {ID_FIELD: _text(origin)}
     for name, value in fields:
         if value is None:
             continue
-        suffix, content = _encode(value)
+        suffix, content = encode_field(value)
         name = _plain_name(name) + suffix
         while name in sample:
             name += "_"
         sample[name] = content
     return sample
+
+
+def flattened(row: dict[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+    """Yields a row's fields with structs opened, as Hugging Face stores an image in one."""
+    for name, value in row.items():
+        if isinstance(value, dict):
+            yield from flattened(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
 
 
 def sample_bytes(sample: Sample) -> int:
@@ -66,13 +79,17 @@ def _npy_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
     return file.getvalue()
 
 
-def _encode(value: object) -> tuple[str, bytes]:
+def encode_field(value: object) -> tuple[str, bytes]:
     if isinstance(value, bytes):
         return "", bytes(value)
     if isinstance(value, str):
         return ".txt", _text(value)
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         return ".npy", _npy_header(value.dtype, value.shape) + value.tobytes()
+    if isinstance(value, list) and (kinds := set(map(type, value))) in ({int}, {float}, set()):
+        with suppress(OverflowError):
+            array = np.array(value, np.float64 if float in kinds else np.int64)
+            return ".npy", NumberList(encode_field(array)[1])
     return ".json", json.dumps(value, default=_jsonable).encode()
 
 
@@ -83,7 +100,10 @@ def _jsonable(value: object) -> object:
 
 
 def _text(text: str) -> bytes:
-    return text.encode(errors="surrogateescape")
+    try:
+        return text.encode(errors="surrogateescape")
+    except UnicodeEncodeError:  # JSON can hold half of a surrogate pair
+        return text.encode(errors="surrogatepass")
 
 
 @dataclass(frozen=True)
@@ -110,6 +130,8 @@ class Shard(ABC):
     access: ClassVar[Literal["index", "stream"]]
     suffixes: ClassVar[tuple[str, ...]]
     libraries: ClassVar[tuple[str, ...]] = ()
+    # The names of files in this format that only repeat the data.
+    by_products: ClassVar[re.Pattern[str] | None] = None
 
     def __init__(self, store: Store, name: str, limit_bytes: int | None = None) -> None:
         require(f"Reading {self.format}", *self.libraries)

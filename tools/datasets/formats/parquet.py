@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from stoker.tools.datasets.formats import Sample, Shard, ShardFacts, make_sample
+from stoker.tools.datasets.formats import Sample, Shard, ShardFacts, flattened, make_sample
 from stoker.tools.datasets.metering import decoding_speed
 from stoker.tools.evidence.dataset import Chunking, Compression
 
@@ -69,8 +69,8 @@ class ParquetShard(Shard):
         file, number = self._open(), 0
         for group in range(file.num_row_groups):
             for batch in file.iter_batches(_BATCH_ROWS, [group], use_threads=False):
-                for row in _rows(batch):
-                    yield make_sample(f"{self.name}/{number}", _flattened(row))
+                for row in python_rows(batch):
+                    yield make_sample(f"{self.name}/{number}", flattened(row))
                     number += 1
 
     def _open(self) -> Any:
@@ -84,7 +84,7 @@ class ParquetShard(Shard):
         )
 
 
-def _rows(batch: Any) -> list[dict[str, object]]:
+def python_rows(batch: Any) -> list[dict[str, object]]:
     import pyarrow as pa
 
     try:
@@ -95,12 +95,3 @@ def _rows(batch: Any) -> list[dict[str, object]]:
         cause = str(error).partition(". ")[0]
         raise NotImplementedError(f"a value in it has no form in Python ({cause})") from error
     return rows
-
-
-def _flattened(row: dict[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
-    """Yields a row's fields with structs opened, as Hugging Face stores an image in one."""
-    for name, value in row.items():
-        if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from stoker.tools.datasets.formats import ID_FIELD, Sample
+from stoker.tools.datasets.formats import ID_FIELD, Sample, encode_field
 from stoker.tools.datasets.race.recipes.sharded import ShardedReader
 from stoker.tools.errors import StokerError
 from stoker.tools.evidence.dataset import Cache, Entrant, Lap, Order
@@ -48,7 +48,11 @@ class Pass(NamedTuple):
 def fingerprint(sample: Sample) -> Fingerprint:
     """Returns a sample's ID and checksum. Like decoding, it touches every byte in the worker."""
     checksum = 0
-    for name, content in sorted(sample.items()):
+    # Parquet's reader gives a list of numbers as a list, under its plain name.
+    lists = {name for name, value in sample.items() if not isinstance(value, bytes)}
+    stored = {name: content for name, content in sample.items() if name not in lists}
+    stored |= {f"{name}.npy": encode_field(sample[name])[1] for name in lists}
+    for name, content in sorted(stored.items()):
         checksum = zlib.crc32(b"%s %d" % (name.encode(), len(content)), checksum)
         checksum = zlib.crc32(content, checksum)
     return sample.get(ID_FIELD, b""), checksum
