@@ -20,5 +20,10 @@ def state_folder() -> Path:
     return _FOLDERS.user_state_path
 
 
+def recordings_folder() -> Path:
+    """Under the home folder, which a cluster's nodes usually share."""
+    return state_folder() / "recordings"
+
+
 def cache_folder() -> Path:
     return _FOLDERS.user_cache_path

@@ -21,6 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser, capability: Capability[Any]) 
             options["metavar"] = _metavar(field)
         if field.required:
             parser.add_argument(field.name, nargs=_word_count(field), **options)
+        elif _extra(field, "positional"):
+            count = "*" if _word_count(field) else "?"
+            parser.add_argument(field.name, nargs=count, default=argparse.SUPPRESS, **options)
         else:
             parser.add_argument(flag(field.name), default=argparse.SUPPRESS, **options)
 
@@ -60,7 +63,7 @@ def parameters(capability: Capability[Any]) -> dict[str, Any]:
 
 def label(field: FieldInfo) -> str:
     """Returns an argument as help lists it: PID, --steps N or --apply."""
-    if field.required:
+    if field.required or _extra(field, "positional"):
         return _metavar(field)
     return flag(field.name) + ("" if field.default is False else f" {_metavar(field)}")
 

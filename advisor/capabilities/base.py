@@ -25,6 +25,11 @@ def shown_as(metavar: str) -> msgspec.Meta:
 HANDLERS = "stoker.advisor.capabilities.handlers"
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=30 * 86400), shown_as("S")]
 Count = Annotated[int, msgspec.Meta(gt=0)]
+WaitLimit = Annotated[
+    Annotated[float, msgspec.Meta(ge=0, le=100)] | None,
+    msgspec.Meta(description="exit with status 1 if the input wait is above this, or unknown"),
+    shown_as("PERCENT"),
+]
 
 
 class Arguments(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -91,6 +96,10 @@ class Capability(Generic[ArgumentsT]):
     takes_pattern: bool = False
     # Arguments that shape only the full report, and so ask for it.
     implies_full: tuple[str, ...] = ()
+    # On the command line, it takes --csv too.
+    has_csv: bool = False
+    # "module:function" of a screen that takes the arguments, and opens where there is a terminal.
+    screen: str | None = None
 
     def parse(self, values: Mapping[str, Any]) -> ArgumentsT:
         try:

@@ -34,7 +34,7 @@ class Call:
         # Models send null for "no opinion", which must not lift a time limit.
         given = {name: value for name, value in values.items() if value is not None}
         call = cls(capability, capability.parse({**capability.chat_defaults, **given}))
-        if "-" in getattr(call.arguments, "paths", ()):
+        if "-" in (getattr(call.arguments, "paths", None) or ()):
             raise UsageError("A chat cannot read standard input. Give the path of a file.")
         approval = call.approval or ""
         if len(approval) > MAX_APPROVAL_CHARS:

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import pkgutil
 import re
 import signal
 import sys
@@ -28,7 +29,8 @@ _COMMAND = f"(?:ask|{'|'.join(each.name for each in CAPABILITIES)})"
 _REPORT_START = re.compile(
     rf'\s*\{{\s*"format": ?\d+,\s*"command": ?"{_COMMAND}",\s*"id"'
     rf"|# Stoker {_COMMAND}(?:: [a-z]+)?\n(?:\n## |$)"
-    rf"|<!doctype html>.*<title>Stoker {_COMMAND}[:<]",
+    rf"|<!doctype html>.*<title>Stoker {_COMMAND}[:<]"
+    r"|name,command,runs,gpus,",
     re.DOTALL,
 )
 _START_BYTES = 512
@@ -36,8 +38,13 @@ _START_BYTES = 512
 
 def execute(options: argparse.Namespace) -> int:
     wraps_job = bool(options.capability and options.capability.wraps_job)
-    outputs = {form: path for form in FORMS if (path := getattr(options, form))}
+    outputs = {form: path for form in FORMS if (path := getattr(options, form, None))}
     _check_destinations(outputs, options)
+    capability = options.capability
+    if capability and capability.screen and not outputs and _has_terminal():
+        arguments = capability.parse(values_from(capability, vars(options)))
+        pkgutil.resolve_name(capability.screen)(arguments)
+        return 0
     prints = "-" not in outputs.values()
     progress = _ProgressLine(alerts_only=wraps_job)
     context = Context(progress=progress.show, shares_terminal=wraps_job)
@@ -62,10 +69,14 @@ def execute(options: argparse.Namespace) -> int:
                     console.print()
                 print_report(report, console, _detail(options))
     if wraps_job and report.job and report.job.exit_status is not None:
-        return report.job.exit_status
+        return report.job.exit_status or int(bool(report.failures))
     if context.cancelled.is_set():
         return 130
     return 1 if report.failures else 0
+
+
+def _has_terminal() -> bool:
+    return sys.stdin.isatty() and sys.stdout.isatty()
 
 
 def _report(options: argparse.Namespace, context: Context, prints: bool) -> Report:

@@ -15,7 +15,7 @@ from stoker.tools.errors import StokerError, UsageError
 _STATUSES = "Exit status: 0 done, 1 failed, 2 misuse, 130 interrupted."
 _JOB_STATUS = (
     "The job keeps standard output, and the report goes to standard error. "
-    "The exit status is the job's, or 0 if a limit ended it."
+    "The exit status is the job's, or 0 if a limit ended it; 1 if only --max-input-wait fails."
 )
 
 
@@ -109,6 +109,8 @@ def build_parser() -> argparse.ArgumentParser:
         command = _add_command(siblings, name, capability.summary, capability.wraps_job)
         command.set_defaults(capability=capability)
         add_arguments(command, capability)
+        if capability.has_csv:
+            command.add_argument("--csv", metavar="FILE", help="write its rows as CSV")
         if "command" in capability.arguments.__struct_fields__:
             command.usage = "%(prog)s [options] -- COMMAND..."
     return parser

@@ -20,10 +20,16 @@ _EARLIEST_UNIX_S = 10**9
 
 
 def separate_jobs(evidence: JobEvidence) -> list[JobEvidence]:
-    """Returns the evidence of each job. No job has two processes of one rank."""
+    """Returns the evidence of each job."""
     trainers = evidence.recording.trainers
     if evidence.readings.step_times or any(each.trace_id for each in trainers):
         return [evidence]
+    jobs = ranks_of_each_job(trainers)
+    return [_only(ranks, evidence) for ranks in jobs] if len(jobs) > 1 else [evidence]
+
+
+def ranks_of_each_job(trainers: Sequence[TrainerRecord]) -> list[list[TrainerRecord]]:
+    """Sorts processes into jobs. No job has two processes of one rank."""
     copies = Counter((each.world_size, each.rank) for each in trainers)
     sizes_of_several = {size for (size, _), count in copies.items() if count > 1}
     jobs: dict[object, list[TrainerRecord]] = defaultdict(list)
@@ -33,7 +39,7 @@ def separate_jobs(evidence: JobEvidence) -> list[JobEvidence]:
         launch = trainer.world_size, trainer.world_size in sizes_of_several and trainer.job_key
         turns[launch, trainer.rank] += 1
         jobs[launch, turns[launch, trainer.rank]].append(trainer)
-    return [_only(ranks, evidence) for ranks in jobs.values()] if len(jobs) > 1 else [evidence]
+    return list(jobs.values())
 
 
 def _only(ranks: list[TrainerRecord], evidence: JobEvidence) -> JobEvidence:

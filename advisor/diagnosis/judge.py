@@ -8,6 +8,7 @@ from stoker.advisor.diagnosis import files, sections, timelines
 from stoker.advisor.diagnosis.grouping import separate_jobs
 from stoker.advisor.diagnosis.predictions import predict
 from stoker.advisor.diagnosis.profile import JobProfile
+from stoker.advisor.diagnosis.request import resource_request
 from stoker.advisor.diagnosis.rules import apply_rules
 from stoker.advisor.diagnosis.unmeasured import gaps_of, why_no_steps
 from stoker.advisor.judging import judge as judging
@@ -82,6 +83,8 @@ def judge_profile(job: JobProfile, command: str, gpu_price: float | None = None)
         loaders=sections.loaders(job),
         ranks=sections.ranks(job),
         resources=sections.resources(job),
+        request=resource_request(job) if was_watched else None,
+        identity=sections.identity(job),
         stacks=sections.stacks(evidence.silence) if evidence.silence else [],
         gpus=sections.gpus(job),
         trace=timelines.trace_section(job),

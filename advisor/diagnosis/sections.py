@@ -1,10 +1,13 @@
 """The report's descriptive sections."""
 
+import time
+
 from stoker.advisor.diagnosis.cores import window_ends
 from stoker.advisor.diagnosis.feed import library_of
 from stoker.advisor.diagnosis.profile import JobProfile
 from stoker.advisor.diagnosis.stacks import as_location, locate
 from stoker.advisor.report import schema
+from stoker.advisor.report.fleet import Identity
 from stoker.advisor.report.gpu import Gpu, summarize_gpu
 from stoker.advisor.units import in_ms
 from stoker.tools.evidence.job import Silence
@@ -35,6 +38,26 @@ def steps(job: JobProfile) -> schema.Steps | None:
         exposed_communication_share=job.losses["communication"] if communicates else None,
         median_ms=in_ms(rank.percentile_s(0.5)),
         p99_ms=in_ms(rank.percentile_s(0.99)),
+    )
+
+
+def identity(job: JobProfile) -> Identity | None:
+    """Returns which job this is. Logs and traces do not say."""
+    if not job.all_ranks or job.evidence.timelines or job.evidence.readings.step_times:
+        return None
+    trainers = [rank.trainer for rank in job.all_ranks]
+    first, origin = trainers[0], trainers[0].origin
+    script = origin.script or next((frame.file for frame in first.frames if frame.is_users), None)
+    began_unix_s = origin.started_unix_s or first.written_unix_s
+    return Identity(
+        launch=f"{first.host}-{first.pid}-{began_unix_s}",
+        name=origin.name,
+        command=origin.command or script,
+        script=script,
+        ranks=len(trainers),
+        uses_gpus=bool(job.evidence.gpus.devices) or any(each.uses_cuda for each in trainers),
+        training_s=job.most_starved_rank.seconds if job.ranks else None,
+        last_seen_unix_s=max(each.written_unix_s for each in trainers) or time.time(),
     )
 
 

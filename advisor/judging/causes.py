@@ -3,6 +3,8 @@
 from enum import StrEnum, auto
 from typing import NamedTuple
 
+from stoker.advisor.report.schema import Finding, Report
+
 
 class Cause(StrEnum):
     CHECKPOINT = auto()
@@ -314,3 +316,16 @@ OUTSIDE_THE_PIPELINE = {
     Cause.THREAD_OVERSUBSCRIPTION,
     Cause.THROTTLING,
 }
+
+
+# These can cost a step time without its waiting for data.
+_NOT_INPUT = (
+    *(Cause.CHECKPOINT, Cause.COLLECTIVE, Cause.DEADLOCK, Cause.DEBUG_MODE, Cause.HOST_CODE),
+    *(Cause.GARBAGE_COLLECTION, Cause.KERNEL_LAUNCH, Cause.LOGGING, Cause.STRAGGLER),
+    *(Cause.DUPLICATED_SAMPLES, Cause.SYNC_POINT, Cause.THROTTLING),
+)
+
+
+def input_finding(report: Report) -> Finding | None:
+    """Returns the first finding that was measured to make training wait for data."""
+    return next((f for f in report.findings if f.cost_share and f.cause not in _NOT_INPUT), None)

@@ -27,7 +27,7 @@ EVIDENCE_FILE = "evidence.json.gz"
 _MAX_REPORT_BYTES = 50_000_000
 
 
-def _runs_folder() -> Path:
+def runs_folder() -> Path:
     return data_folder() / "runs"
 
 
@@ -58,7 +58,7 @@ def save(report: Report, evidence: JobEvidence | None = None) -> Report:
         created=now.isoformat(timespec="milliseconds"),
     )
     # It gets its name only once it is whole.
-    partial = _runs_folder() / f".{saved.id}"
+    partial = runs_folder() / f".{saved.id}"
     try:
         partial.mkdir(parents=True, mode=0o700)
         if evidence:
@@ -70,7 +70,7 @@ def save(report: Report, evidence: JobEvidence | None = None) -> Report:
         os.rename(partial, partial.with_name(str(saved.id)))
     except OSError as error:
         shutil.rmtree(partial, ignore_errors=True)
-        gap = f"The run was not saved in {_runs_folder()}: {error.strerror}."
+        gap = f"The run was not saved in {runs_folder()}: {error.strerror}."
         return msgspec.structs.replace(report, gaps=[*report.gaps, gap])
     return saved
 
@@ -183,7 +183,7 @@ def read_evidence(folder: Path) -> JobEvidence:
 
 def _folders() -> list[Path]:
     """Returns the runs' folders, newest first. IDs hold local time, so they do not sort."""
-    return sorted(_runs_folder().glob("[0-9]*/"), key=_saved_at, reverse=True)
+    return sorted(runs_folder().glob("[0-9]*/"), key=_saved_at, reverse=True)
 
 
 class _Stamp(msgspec.Struct):

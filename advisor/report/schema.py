@@ -5,18 +5,22 @@ from typing import Literal
 from msgspec import Struct
 
 from stoker.advisor.report.dataset import Dataset
+from stoker.advisor.report.fleet import Fleet, Identity
 from stoker.advisor.report.gpu import Gpu
+from stoker.advisor.report.location import Location as Location
 from stoker.advisor.report.scores import Scores
 from stoker.advisor.report.storage import Sizing, Storage
 from stoker.advisor.report.stream import Stream
 from stoker.advisor.report.trace import Trace
 from stoker.advisor.report.tuning import Tuning
+from stoker.tools.evidence.job import Pace
 from stoker.tools.evidence.readings import Readings
 
 FORMAT = 1
 
 Verdict = Literal["input", "communication", "host", "compute", "hang", "unknown"]
 Group = Literal["input", "communication", "host", "compute"]
+JobState = Literal["starting", "running", "stuck", "silent", "ended"]
 Setting = int | bool | str | None
 # Only for runs saved before `Finding.urgent`, so no cause is ever added.
 _URGENT_IN_OLD_RUNS = (
@@ -26,15 +30,6 @@ _URGENT_IN_OLD_RUNS = (
 Limit = Literal[
     "model", "making batches", "storage", "Kafka", "CPU cores", "host code", "communication"
 ]
-
-
-class Location(Struct, frozen=True, kw_only=True):
-    """The innermost frame of the user's code."""
-
-    file: str
-    line: int
-    function: str
-    source: str = ""
 
 
 class Steps(Struct, frozen=True, kw_only=True):
@@ -161,6 +156,23 @@ class Resources(Struct, frozen=True, kw_only=True):
     peak_processes: int
 
 
+class Request(Struct, frozen=True, kw_only=True):
+    """What a CPU-bound pipeline needs to keep up, with headroom. Each rank counts as a GPU."""
+
+    cores_per_gpu: int
+    # Those that making batches would keep busy, without headroom.
+    loader_cores_per_gpu: float
+    # A DataLoader's, for each rank.
+    workers: int | None
+    memory_bytes_per_gpu: int | None
+    # Whether the pages that workers share were counted for each of them.
+    memory_is_upper_bound: bool
+    # The Kubernetes line is for a pod with this many.
+    gpus_per_node: int
+    slurm: str
+    kubernetes: str
+
+
 class ProcessStack(Struct, frozen=True, kw_only=True):
     """Where one process stood during a hang, outermost frame first."""
 
@@ -278,6 +290,12 @@ class Report(Struct, frozen=True, kw_only=True):
     loaders: list[Loader] = []
     ranks: list[Rank] = []
     resources: Resources | None = None
+    request: Request | None = None
+    identity: Identity | None = None
+    fleet: Fleet | None = None
+    # These two are of `stoker live`. The pace has its oldest point first.
+    state: JobState | None = None
+    pace: list[Pace] = []
     stacks: list[ProcessStack] = []
     gpus: list[Gpu] = []
     trace: Trace | None = None

@@ -149,7 +149,7 @@ class ToolCard(VerticalGroup, can_focus=True):
 
 def has_digest(report: Report) -> bool:
     """Returns whether a report has a short form. A list, a comparison or a guide has none."""
-    return bool(report.breakdown or report.plan)
+    return bool(report.breakdown or report.plan) and not report.state
 
 
 def headline(report: Report) -> RenderableType:

@@ -106,6 +106,9 @@ def _slots(report: Report, most_fixes: int) -> Iterator[_Slot]:
         yield _trace_tables(list(readings.trace_blocks(report.trace)))
     yield from _finding_slots(report)
     yield from _fix_slots(report, most_fixes)
+    if report.request:
+        rows = list(map(_row, job.request_rows(report.request)))
+        yield _Slot([[], rows[1:2], rows[1:], rows], _Turn.GAPS, spare_forms=1)
     taken = map(readings.columns_taken, report.readings.columns if report.readings else [])
     yield _list([Field("Log", f"Columns of {each}") for each in taken])
     yield _list([Field("Gap", gap) for gap in job.gaps(report)], 1, "gap", _Turn.GAPS)

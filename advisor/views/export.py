@@ -9,6 +9,7 @@ from rich.console import Console, RenderableType
 from stoker.advisor.report.saved import encode_report
 from stoker.advisor.report.schema import Report
 from stoker.advisor.views import terminal
+from stoker.advisor.views.fleet import report_csv
 from stoker.advisor.views.layout import Detail, layout
 from stoker.advisor.views.terminal import Folded
 from stoker.tools.errors import StokerError
@@ -48,6 +49,7 @@ FORMS: dict[str, Callable[[Report], bytes]] = {
     "json": encode_report,
     "markdown": report_markdown,
     "html": report_html,
+    "csv": report_csv,
 }
 
 

@@ -16,6 +16,7 @@ from stoker.advisor.report.schema import (
     ProcessStack,
     Rank,
     Report,
+    Request,
     SavedRun,
 )
 from stoker.advisor.report.text import first_few
@@ -121,11 +122,13 @@ def process_blocks(report: Report) -> Iterator[Block]:
         lines = list(stack_lines(report.stacks, folder_of(report)))
         yield ByMedium(Code("Stacks", "text", "\n".join(lines)), Notes("Stacks", lines))
     if report.ranks:
-        # Those that the others wait for come first.
-        ranks = sorted(
-            report.ranks, key=lambda r: (r.communication_wait_share or 0, -r.input_wait_share)
-        )
-        yield ByMedium(_rank_shares(ranks), _rank_table(ranks))
+        yield rank_block(report.ranks)
+
+
+def rank_block(ranks: Sequence[Rank], most_rows: int = _RANKS_IN_TERMINAL) -> Block:
+    # Those that the others wait for come first.
+    ranks = sorted(ranks, key=lambda r: (r.communication_wait_share or 0, -r.input_wait_share))
+    return ByMedium(_rank_shares(ranks), _rank_table(ranks, most_rows))
 
 
 def stack_lines(stacks: Sequence[ProcessStack], cwd: str | None) -> Iterator[str]:
@@ -157,17 +160,29 @@ def _rank_shares(ranks: Sequence[Rank]) -> Shares:
     return Shares(_ranks_title(len(ranks), _RANKS_IN_FILES), bars)
 
 
-def _rank_table(ranks: Sequence[Rank]) -> Table:
+def _rank_table(ranks: Sequence[Rank], most: int) -> Table:
     rows = [
         [
             str(rank.rank),
             rank.host,
             *map(percent, (rank.input_wait_share, rank.host_share, rank.communication_wait_share)),
         ]
-        for rank in ranks[:_RANKS_IN_TERMINAL]
+        for rank in ranks[:most]
     ]
     header = ("rank", "on", "input", "host", "waits for others")
-    return Table(_ranks_title(len(ranks), _RANKS_IN_TERMINAL), header, rows)
+    return Table(_ranks_title(len(ranks), most), header, rows)
+
+
+def request_rows(request: Request) -> list[Field]:
+    needs = counted(request.cores_per_gpu, "core")
+    if memory := request.memory_bytes_per_gpu:
+        needs += f" and {'at most ' * request.memory_is_upper_bound}{memory // 2**30} GiB"
+    workers = f", for {counted(request.workers, 'worker')}" if request.workers else ""
+    return [
+        Field("Needs", f"As written, each GPU needs {needs}{workers}."),
+        Field("Slurm", request.slurm),
+        Field("K8s", f"{request.kubernetes}  # a pod of {counted(request.gpus_per_node, 'GPU')}"),
+    ]
 
 
 def run_blocks(runs: Sequence[SavedRun]) -> Iterator[Block]:
@@ -303,7 +318,7 @@ def gpu_blocks(gpu: Gpu) -> Iterator[Block]:
     rows = [
         Field(label, text, tones.get(label, "plain")) for label, text in _gpu_facts(gpu).items()
     ]
-    busy = rows[0]._replace(remark="".join(map(_spark, gpu.utilization_timeline)), tone="mark")
+    busy = rows[0]._replace(remark="".join(map(spark, gpu.utilization_timeline)), tone="mark")
     read = [row for row in rows[1:] if _has_reading(row.text)]
     yield ByMedium(Fields(name, rows), Fields(name, [busy, *read]))
     columns = [None if s is None else (100 * s, 0.0) for s in gpu.utilization_timeline]
@@ -344,7 +359,7 @@ def _has_reading(text: str) -> bool:
     return _MISSING not in text or any(map(str.isdigit, text))
 
 
-def _spark(share: float | None) -> str:
+def spark(share: float | None) -> str:
     """Returns a share's bar, on a fixed scale so that a steady 10% does not look like 100%."""
     return "·" if share is None else BARS[round(min(max(share, 0), 1) * (len(BARS) - 1))]
 

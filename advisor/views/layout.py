@@ -4,14 +4,27 @@ from collections.abc import Iterator
 from typing import Literal
 
 from stoker.advisor.report.schema import Report
-from stoker.advisor.views import brief, dataset, job, readings, scores, storage, stream, tuning
-from stoker.advisor.views.blocks import Block, ByMedium, Guide, Headline, Notes
+from stoker.advisor.views import (
+    brief,
+    dataset,
+    fleet,
+    job,
+    live,
+    readings,
+    scores,
+    storage,
+    stream,
+    tuning,
+)
+from stoker.advisor.views.blocks import Block, ByMedium, Fields, Guide, Headline, Notes
 
 Detail = Literal["brief", "full"]
 
 
 def layout(report: Report, detail: Detail) -> list[Block]:
     """Returns the report's blocks. A report with no short form is whole at either detail."""
+    if report.command == "live":
+        return list(live.blocks(report))
     whole = list(_whole(report))
     if detail == "brief" and _has_short_form(report):
         return [brief.report_in_short(report, whole)]
@@ -42,6 +55,8 @@ def _whole(report: Report) -> Iterator[Block]:
         (job.advice_blocks, _sections) if report.verdict else (_sections, job.advice_blocks)
     ):
         yield from part(report)
+    if report.request:
+        yield Fields("To request", job.request_rows(report.request))
     if report.predictions:
         yield from tuning.prediction_blocks(report.predictions)
     yield from job.process_blocks(report)
@@ -69,6 +84,8 @@ def _sections(report: Report) -> Iterator[Block]:
         yield from dataset.blocks(report.dataset)
     if report.stream:
         yield from stream.blocks(report.stream)
+    if report.fleet:
+        yield from fleet.blocks(report.fleet)
     if report.scores:
         yield from scores.blocks(report.scores)
     if report.sizing:

@@ -21,6 +21,7 @@ _MINUTES = {
     "screen": 1,
     "datasets": 1,
     "decoders": 1,
+    "fleet": 3,
 }
 
 

@@ -127,6 +127,16 @@ class Launch(Struct, frozen=True, kw_only=True):
     programs: list[str] = []
 
 
+class Pace(Struct, frozen=True, kw_only=True):
+    """A running job's steps since the point before, of the rank that waited most in them."""
+
+    unix_s: float
+    # Counted from the end of warm-up.
+    step: int
+    step_ms: float
+    input_wait_share: float | None
+
+
 class JobEvidence(Struct, frozen=True, kw_only=True):
     format: int = 1
     recording: Recording

@@ -161,6 +161,17 @@ class Ledger(Struct, frozen=True, kw_only=True):
         return max(self.total_s * clock.get(phase, 0) / (sum(clock.values()) or 1) - copying_s, 0)
 
 
+class Origin(Struct, frozen=True, kw_only=True):
+    """How a training process was started. Older recordings do not say."""
+
+    command: str | None = None
+    script: str | None = None
+    # Slurm's name for the job, or the pod's.
+    name: str | None = None
+    scheduler_id: str | None = None
+    started_unix_s: float | None = None
+
+
 class ProcessRecord(Struct, frozen=True, kw_only=True, tag_field="role"):
     format: int = 1
     host: str
@@ -177,6 +188,8 @@ class ProcessRecord(Struct, frozen=True, kw_only=True, tag_field="role"):
     # Where it stood when last seen, and for how long it had used no CPU by then.
     stack: FrameNumbers = ()
     still_s: float = 0
+    # Resident, with the pages that it shares.
+    peak_memory_bytes: int | None = None
     frames: list[Frame] = []
 
     def resolve(self, numbers: FrameNumbers) -> Stack:
@@ -206,6 +219,7 @@ class TrainerRecord(ProcessRecord, frozen=True, kw_only=True, tag="trainer"):
     world_size: int = 1
     # A digest that all ranks of one launch share.
     job_key: str = ""
+    origin: Origin = field(default_factory=Origin)
     # The one that computes its gradients, such as "torch" or "tensorflow". Empty if none was seen.
     framework: str = "torch"
     torch_threads: int | None = None

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from stoker.tools.evidence.job import JobEvidence, Launch, Silence
+from stoker.tools.evidence.job import GpuEvidence, JobEvidence, Launch, Silence
 from stoker.tools.gpu.sampler import GpuSampler, job_devices
 from stoker.tools.job import tree
 from stoker.tools.job.command import Command, LaunchError
@@ -58,6 +58,8 @@ class Observer:
     on_start: Callable[[int], None] = lambda _: None
     # Gets the path of a file that the stop waits for.
     on_waiting: Callable[[str], None] = lambda _: None
+    # Gets the readings so far of all the machine's GPUs, after each round of heartbeats.
+    on_gpus: Callable[[GpuEvidence], None] = lambda _: None
 
 
 def watch(
@@ -82,7 +84,7 @@ def watch(
             )
         except OSError as error:
             raise LaunchError(command, error) from error
-        run = _Run(job, folder, limits, observer, relay)
+        run = _Run(job, folder, limits, observer, relay, gpus)
         ended_by = run.watch_to_end()
         recording = final_recording(folder)
         uuids = [trainer.gpu_uuid for trainer in recording.trainers if trainer.gpu_uuid]
@@ -118,6 +120,7 @@ class _Run:
     limits: Limits
     observer: Observer
     relay: SignalRelay | None
+    gpus: GpuSampler
 
     def __post_init__(self) -> None:
         self.tree = tree.ProcessTree(self.job.pid)
@@ -202,6 +205,7 @@ class _Run:
             if (gap := free_reserve_if_full(self.folder)) and gap not in self.gaps:
                 self.gaps.append(gap)
         self.observer.on_heartbeats(elapsed_s, running)
+        self.observer.on_gpus(self.gpus.evidence())
         hang_after_s, report_if_hung = self.limits.hang_after_s, self.observer.report_if_hung
         self.heartbeats.check_for_silence(hang_after_s, self.tree, report_if_hung)
 

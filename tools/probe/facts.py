@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import os
+import shlex
 import sys
 import threading
+import time
 import zlib
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from . import stacks
+from .redaction import redact
 
 # Launchers that may run before torch.distributed is set up, or without it.
 _RANK_VARIABLES = (
@@ -57,6 +60,26 @@ def job_key() -> str:
     """Return a digest that all ranks of one launch share."""
     words = [*sys.argv[:1], *(os.environ.get(name, "") for name in _LAUNCH_VARIABLES)]
     return f"{zlib.crc32(ascii([os.path.basename(word) for word in words]).encode()):x}"
+
+
+def origin() -> dict[str, Any]:
+    """Return this process's command, and what its scheduler calls the job."""
+    variables = os.environ
+    words = getattr(sys, "orig_argv", ["python", *sys.argv])  # Python 3.9 lacks it
+    pod = os.uname().nodename if "KUBERNETES_SERVICE_HOST" in variables else None
+    texts = {
+        "command": shlex.join([os.path.basename(words[0]), *words[1:]]) if words else None,
+        "script": getattr(sys.modules.get("__main__"), "__file__", None),
+        "name": variables.get("SLURM_JOB_NAME") or variables.get("POD_NAME") or pod,
+        "scheduler_id": variables.get("SLURM_JOB_ID"),
+    }
+    safe = {key: redact(stacks.as_text(text)[:8000])[:2000] for key, text in texts.items() if text}
+    return {**safe, "started_unix_s": time.time()}
+
+
+def peak_memory_bytes() -> int | None:
+    kibibytes = read_text("/proc/self/status").partition("VmHWM:")[2].split()[:1]
+    return 1024 * int(kibibytes[0]) if kibibytes else None
 
 
 def pid_space() -> str:

@@ -69,6 +69,7 @@ class Process:
             "imports_kafka": "confluent_kafka" in sys.modules,
             "stack": stacks.number(self._raw_stack),
             "still_s": perf_counter() - self._moved_s,
+            "peak_memory_bytes": facts.peak_memory_bytes(),
             **self._details(),
             # Last, so that it holds every frame named above.
             "frames": list(stacks.frames),
@@ -124,6 +125,7 @@ class Trainer(Process):
         self.pinning_s: deque[float] = deque(maxlen=64)
         self._facts = facts.describe_process(self.timeline.framework)
         self._job_key = facts.job_key()
+        self._origin = facts.origin()
         self._cpu_limits = facts.cpu_limits(os.getpid(), os.environ)
         self._debug_modes: Counter[str] = Counter()
         self._checks = 0
@@ -213,6 +215,7 @@ class Trainer(Process):
         return {
             **self._facts,
             "job_key": self._job_key,
+            "origin": self._origin,
             "cpu_limits": self._cpu_limits,
             "cpu": timeline.cpu.as_json(),
             "gpu_uuid": timeline.device.uuid if timeline.device else None,

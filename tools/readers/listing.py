@@ -22,7 +22,7 @@ MAX_DEPTH = 4
 STDIN = "standard input"
 
 # A folder's source code is its project's. The rest are the probe's working files.
-_PASSED_OVER_SUFFIXES = (".py", ".pyc", ".md", ".pulse", ".stack", ".partial")
+_PASSED_OVER_SUFFIXES = (".py", ".pyc", ".md", ".pulse", ".live", ".stack", ".partial")
 _PASSED_OVER_NAMES = (PYTHON_NOTE, LIBRARY_NOTE, FAULT_NOTE, CONTROL_FILE)
 
 _STEP_ROLES = {Role.STEP, Role.PLAIN_TIME, Role.WORK}

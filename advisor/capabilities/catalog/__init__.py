@@ -4,12 +4,13 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from stoker.advisor.capabilities.base import Capability
-from stoker.advisor.capabilities.catalog import data, files, jobs, tuning
+from stoker.advisor.capabilities.catalog import data, files, jobs, platform, tuning
 
 CAPABILITIES: tuple[Capability[Any], ...] = (
     *jobs.CAPABILITIES,
     *tuning.CAPABILITIES,
     *files.CAPABILITIES,
+    *platform.CAPABILITIES,
     *data.CAPABILITIES,
     *files.LOOK_UPS,
     # `eval` joins here, since the advisor cannot import the package that scores it.

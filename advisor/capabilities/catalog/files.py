@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from stoker.advisor.capabilities.base import HANDLERS, Arguments, Capability, shown_as
+from stoker.advisor.capabilities.base import HANDLERS, Arguments, Capability, WaitLimit, shown_as
 
 _Name = Annotated[str | None, shown_as("NAME")]
 _Number = Annotated[int, Meta(ge=0, le=10**15)]
@@ -21,6 +21,7 @@ class AnalyzeArguments(Arguments, frozen=True):
     wait_column: Annotated[_Name, Meta(description="a log's name for the wait for data")] = None
     counter_column: Annotated[_Name, Meta(description="a log's name for the step's number")] = None
     rank_column: Annotated[_Name, Meta(description="a log's name for the rank")] = None
+    max_input_wait: WaitLimit = None
 
 
 ANALYZE = Capability(

@@ -1,6 +1,6 @@
 """Capabilities that measure a job, or the GPUs that it runs on."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
@@ -10,6 +10,7 @@ from stoker.advisor.capabilities.base import (
     Capability,
     Count,
     Seconds,
+    WaitLimit,
     full_path,
     shown_as,
 )
@@ -44,6 +45,16 @@ class RunArguments(Arguments, frozen=True):
         ),
     ] = None
     gpu_price: GpuPrice = None
+    max_input_wait: WaitLimit = None
+    track: Annotated[
+        Literal["tensorboard", "wandb", "mlflow"] | None,
+        Meta(description="write the step time and the input wait there, as the job runs"),
+    ] = None
+    track_dir: Annotated[str | None, Meta(description="the folder for the tracker's files")] = None
+
+    def __post_init__(self) -> None:
+        if self.track_dir and not self.track:
+            raise ValueError("--track-dir needs --track")
 
 
 class AttachArguments(Arguments, frozen=True):
@@ -66,11 +77,14 @@ def _describe_run(arguments: RunArguments) -> str:
         *([f"{arguments.seconds:g} s"] if arguments.seconds else []),
         *([f"{arguments.steps} batches"] if arguments.steps else []),
     ]
+    files = f", in {full_path(arguments.track_dir)}" if arguments.track_dir else ""
+    tracking = f"\nStoker writes its pace to {arguments.track}{files}." if arguments.track else ""
     return (
         f"Run: {arguments.command}\n"
         f"In: {full_path(arguments.cwd)}\n"
         f"Until: it ends{''.join(f', or {limit}' for limit in limits)}\n"
         "It runs for real: it uses its CPUs and GPUs, and writes the files it always writes."
+        f"{tracking}"
     )
 
 

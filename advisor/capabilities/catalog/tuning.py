@@ -9,6 +9,7 @@ from stoker.advisor.capabilities.base import (
     Arguments,
     Capability,
     Seconds,
+    WaitLimit,
     full_path,
     shown_as,
 )
@@ -56,6 +57,7 @@ class CompareArguments(Arguments, frozen=True):
         Meta(description="exit with status 1 if AFTER is slower by more than this many percent"),
         shown_as("PERCENT"),
     ] = None
+    max_input_wait: WaitLimit = None
 
 
 def _describe_tune(arguments: TuneArguments) -> str:

@@ -12,6 +12,7 @@ from stoker.advisor.diagnosis.judge import judge
 from stoker.advisor.diagnosis.rules.hang import DEFAULT_PATIENCE_S
 from stoker.advisor.diagnosis.timelines import describe
 from stoker.advisor.report import saved
+from stoker.advisor.report.gate import gated
 from stoker.advisor.report.schema import Report, Source
 from stoker.advisor.units import duration
 from stoker.tools.errors import NothingRead, StokerError, UsageError
@@ -58,6 +59,7 @@ def analyze(arguments: AnalyzeArguments, context: Context) -> Report | NewRun:
     report = replace(
         report, command="analyze", sources=sources, gaps=report.gaps + gaps, failures=failures
     )
+    report = gated(report, arguments.max_input_wait)
     is_new = parts and [source.kind for source in sources] != [_SAVED_RUN]
     return NewRun(report, evidence) if is_new else report
 

@@ -2,8 +2,8 @@
 
 import shlex
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -19,17 +19,20 @@ from stoker.advisor.capabilities.catalog.jobs import (
 from stoker.advisor.diagnosis import sections
 from stoker.advisor.diagnosis.judge import judge
 from stoker.advisor.diagnosis.rules import hang
-from stoker.advisor.folders import state_folder
+from stoker.advisor.folders import recordings_folder
+from stoker.advisor.report.gate import gated
 from stoker.advisor.report.gpu import Gpu, summarize_gpu
 from stoker.advisor.report.schema import Report
 from stoker.advisor.units import counted, duration
 from stoker.advisor.views.job import stack_lines
-from stoker.tools.evidence.job import JobEvidence, Silence
+from stoker.tools.evidence.job import JobEvidence, Pace, Silence
 from stoker.tools.gpu.sampler import GpuSampler
 from stoker.tools.job.attach import watch_from_outside
 from stoker.tools.job.command import Command, export_probe
 from stoker.tools.job.heartbeats import Heartbeat
+from stoker.tools.job.pace import PaceRecorder
 from stoker.tools.job.recording import recording_folder
+from stoker.tools.job.trackers import Tracker
 from stoker.tools.job.watch import Limits, Observer, watch
 from stoker.tools.job.watchdog import job_watchdog
 
@@ -43,8 +46,12 @@ def run(arguments: RunArguments, context: Context) -> NewRun:
     command = Command.parse(arguments.command, arguments.cwd)
     patience_s = min(hang.DEFAULT_PATIENCE_S, (arguments.seconds or float("inf")) / 2)
     limits = Limits(arguments.seconds, arguments.steps, arguments.hang_after or patience_s)
-    evidence = _watch(command, limits, context)
-    return NewRun(judge(evidence, "run", arguments.gpu_price), evidence)
+    gaps: list[str] = []
+    with _tracking(arguments, context, gaps) as on_pace:
+        evidence = _watch(command, limits, context, on_pace)
+    evidence = replace(evidence, gaps=[*gaps, *evidence.gaps])
+    report = judge(evidence, "run", arguments.gpu_price)
+    return NewRun(gated(report, arguments.max_input_wait), evidence)
 
 
 def attach(arguments: AttachArguments, context: Context) -> NewRun:
@@ -55,7 +62,27 @@ def attach(arguments: AttachArguments, context: Context) -> NewRun:
     return NewRun(judge(evidence, "attach"), evidence)
 
 
-def _watch(command: Command, limits: Limits, context: Context) -> JobEvidence:
+@contextmanager
+def _tracking(
+    arguments: RunArguments, context: Context, gaps: list[str]
+) -> Iterator[Callable[[Pace], None]]:
+    """Yields what takes the job's pace. A tracker's failure is only said, and added to `gaps`."""
+
+    def on_failure(problem: str) -> None:
+        gaps.append(problem)
+        context.say(problem, alert=True)
+
+    if not arguments.track:
+        yield lambda _: None
+        return
+    folder = arguments.track_dir and full_path(arguments.track_dir)
+    with closing(Tracker(arguments.track, folder, on_failure)) as tracker:
+        yield tracker.add
+
+
+def _watch(
+    command: Command, limits: Limits, context: Context, on_pace: Callable[[Pace], None]
+) -> JobEvidence:
     def report_if_hung(silence: Silence) -> bool:
         found = hang.explain(silence)
         if found:
@@ -75,18 +102,24 @@ def _watch(command: Command, limits: Limits, context: Context) -> JobEvidence:
     def say_waiting(path: str) -> None:
         context.say(f"Stopping once the job has written {path}", alert=True)
 
-    observer = Observer(
-        on_heartbeats=lambda elapsed_s, heartbeats: context.progress(_live(elapsed_s, heartbeats)),
-        report_if_hung=report_if_hung,
-        is_saving=hang.is_saving,
-        cancelled=context.cancelled,
-        on_start=start_watchdog,
-        on_waiting=say_waiting,
-    )
+    def on_heartbeats(elapsed_s: float, heartbeats: Sequence[Heartbeat]) -> None:
+        pace.heartbeats = heartbeats or pace.heartbeats
+        context.progress(_live(elapsed_s, heartbeats))
+
     gaps: list[str] = []
-    # Under the home folder, which a cluster's nodes usually share.
-    with recording_folder(state_folder() / "recordings", gaps) as folder, ExitStack() as stack:
+    with recording_folder(recordings_folder(), gaps) as folder, ExitStack() as stack:
+        pace = PaceRecorder(folder, on_pace)
+        observer = Observer(
+            on_heartbeats=on_heartbeats,
+            report_if_hung=report_if_hung,
+            is_saving=hang.is_saving,
+            cancelled=context.cancelled,
+            on_start=start_watchdog,
+            on_waiting=say_waiting,
+            on_gpus=pace.record_if_due,
+        )
         evidence = watch(command, limits, observer, folder, context.shares_terminal)
+        pace.record()
     return replace(evidence, gaps=[*gaps, *evidence.gaps])
 
 

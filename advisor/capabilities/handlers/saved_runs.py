@@ -9,6 +9,7 @@ from stoker.advisor.capabilities.base import Arguments, Context
 from stoker.advisor.capabilities.catalog.files import ShowArguments
 from stoker.advisor.capabilities.catalog.tuning import CompareArguments
 from stoker.advisor.report import saved
+from stoker.advisor.report.gate import gated
 from stoker.advisor.report.schema import Change, Comparison, Loader, Report, ScoreChange
 from stoker.advisor.report.scores import CaseScore, Scores, Split
 from stoker.advisor.units import counted
@@ -43,7 +44,7 @@ def show(arguments: ShowArguments, context: Context) -> Report:
 def compare(arguments: CompareArguments, context: Context) -> Report:
     before, after = saved.open_report(arguments.before), saved.open_report(arguments.after)
     if before.scores or after.scores:
-        if arguments.max_slowdown is not None:
+        if (arguments.max_slowdown, arguments.max_input_wait) != (None, None):
             raise UsageError("Scores have no speed. To gate on them: stoker eval --threshold")
         later_scores = scores_of(after, arguments.after)
         names = (before.id or arguments.before, after.id or arguments.after)
@@ -65,13 +66,14 @@ def compare(arguments: CompareArguments, context: Context) -> Report:
         causes_gone=_causes_only_in(before, after),
         causes_new=_causes_only_in(after, before),
     )
-    return Report(
+    report = Report(
         command="compare",
         summary=_summary(speedup, before, after),
         comparison=comparison,
         gaps=list(_gaps(before, after)),
         failures=list(_failures(speedup, after, arguments.max_slowdown)),
     )
+    return gated(report, arguments.max_input_wait, judged=after)
 
 
 def _could_find_causes(report: Report, like: Report) -> bool:

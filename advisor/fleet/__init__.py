@@ -1,0 +1,1 @@
+"""Ranks many jobs by the GPU time that they lose to input."""
