@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from stoker.advisor.agent import phrases, slash
 from stoker.advisor.agent.builtin.advisor import BuiltinAdvisor
 from stoker.advisor.agent.builtin.intent import named_files
+from stoker.advisor.agent.builtin.platform import is_about_recordings
 from stoker.advisor.agent.events import (
     Attached,
     Compacted,
@@ -21,7 +22,13 @@ from stoker.advisor.agent.events import (
     TurnFailed,
     UserSaid,
 )
-from stoker.advisor.agent.messages import Message, is_output, mentioned_paths, read_attachments
+from stoker.advisor.agent.messages import (
+    Message,
+    is_output,
+    mentioned_paths,
+    own_words,
+    read_attachments,
+)
 from stoker.advisor.agent.slash import parse_chat_command, parse_slash_command
 from stoker.advisor.agent.transcript import Transcript
 from stoker.advisor.agent.turn import ToolError, Turn, explain
@@ -191,6 +198,8 @@ def check_message(text: str) -> None:
 
 async def _with_analysis(message: Message, turn: Turn) -> Message:
     """Returns the message with `analyze`'s report on its files and its paste, if it has any."""
+    if message.attachments and is_about_recordings(own_words(message.text)):
+        return message
     files = [item.path for item in message.attachments if item.kind]
     paste = await asyncio.to_thread(_save_paste, message.text, turn)
     if not files and not paste:

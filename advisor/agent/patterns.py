@@ -1,6 +1,7 @@
-"""Every pattern that reads English or Portuguese: in users' messages, and in the guides.
+"""The patterns that read English or Portuguese: in users' messages, and in the guides.
 
 None of them is run on a report. To answer more questions, improve a guide.
+platform_patterns.py has those of the questions that a command answers.
 """
 
 import re
@@ -90,6 +91,7 @@ COMPARE = _any_case(
     r"|did (?:it|that) (?:help|work)|is it (?:faster|better)(?: now)?|melhorou)\W*"
 )
 APPLY = _any_case(rf"{_POLITE}(?:apply|aplique)(?: it| that| the (?:fix|diff))?\W*")
+GPUS = _any_case(r"\b([1-9]\d{0,5}) ?(?:x ?)?(?:gpus|[abhv][12]00s)\b")
 ABOUT_SCALING = _any_case(r"\b(?:size|sizing|scale|need|needs|take|enough|dimension\w+)\b")
 _NUMBER = r"(\d{1,9}(?:\.\d+)?)"
 # Each needs its noun beside it, since a message may hold several sizes and times.

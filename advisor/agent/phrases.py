@@ -168,3 +168,64 @@ BASES = {
     "predicted": Phrase("predicted", "previsto"),
     "guide": Phrase("going by the guide", "segundo o guia"),
 }
+
+_GATE = "`stoker run --steps 200 --max-input-wait {percent:g} -- COMMAND`"
+HOW_TO_GATE = Phrase(
+    f"Put {_GATE} in the build. It exits with status 1 if the job waits for data more than "
+    "{percent:g}% of the time, or if the wait is unknown. `stoker analyze` and `stoker compare` "
+    "take the same option.",
+    f"Ponha {_GATE} no build. Ele sai com status 1 se o treino esperar pelos dados mais de "
+    "{percent:g}% do tempo, ou se a espera for desconhecida. `stoker analyze` e `stoker compare` "
+    "aceitam a mesma opção.",
+)
+HOW_TO_TRACK = Phrase(
+    "`stoker run --track {tracker} -- COMMAND` writes the input wait and the step time there as "
+    "the job runs.",
+    "`stoker run --track {tracker} -- COMANDO` grava lá a espera pelos dados e o tempo do passo "
+    "enquanto o treino roda.",
+)
+_PRICING = (
+    "`/size --gpus N --sample-bytes BYTES --batch N --step-ms MS --dataset-bytes BYTES --epochs N "
+    "--supply BYTES --gpu-price P --nvme-price P --object-price P --filesystem-price P`"
+)
+HOW_TO_PRICE = Phrase(
+    "That depends on your figures, and I assume no price. Give me the GPUs, a sample's size, the "
+    "batch, the step's time, the data's size, the epochs, your storage's rate and your prices, "
+    f"in a sentence or as {_PRICING}.",
+    "Isso depende dos seus números, e eu não suponho nenhum preço. Informe as GPUs, o tamanho da "
+    "amostra, o batch, o tempo do passo, o tamanho dos dados, as épocas, a taxa do armazenamento "
+    f"e os seus preços, em uma frase ou como {_PRICING}.",
+)
+HOW_TO_REQUEST = Phrase(
+    "That depends on the CPU time that a batch takes (guide `cpu-limits`). A measurement gives "
+    f"the cores and the memory as Slurm and Kubernetes lines. {OFFER.en}",
+    "Isso depende do tempo de CPU que cada batch consome (guia `cpu-limits`). Uma medição dá os "
+    f"núcleos e a memória como linhas do Slurm e do Kubernetes. {OFFER.pt}",
+)
+NOTHING_TO_REQUEST = Phrase(
+    "The measurement does not show a pipeline that is bound by CPU work, so it gives no reason "
+    "to request more cores.",
+    "A medição não mostra um pipeline limitado por CPU, então não há motivo para pedir mais "
+    "núcleos.",
+)
+REQUEST_CORES = Phrase(
+    "For the pipeline to keep up as it is written, request {cores} cores for each GPU.",
+    "Para o pipeline dar conta como está escrito, peça {cores} núcleos para cada GPU.",
+)
+MEMORY = Phrase(" Each needs {gib} GiB of memory.", " Cada uma precisa de {gib} GiB de memória.")
+MEMORY_AT_MOST = Phrase(
+    " Each needs at most {gib} GiB of memory.", " Cada uma precisa de até {gib} GiB de memória."
+)
+FOR_A_POD = Phrase("Kubernetes (GPUs in the pod: {gpus})", "Kubernetes (GPUs no pod: {gpus})")
+FOLLOW_LIVE = Phrase(
+    "To keep watching, run `stoker live` in another terminal.",
+    "Para continuar acompanhando, rode `stoker live` em outro terminal.",
+)
+# In English, the report's summary says it.
+JOB_STATES = {
+    "starting": "O treino ainda não tem passos suficientes.",
+    "running": "O treino está rodando.",
+    "stuck": "Faz tempo que nenhum passo termina.",
+    "silent": "Faz tempo que nada é gravado: o treino foi morto ou travou.",
+    "ended": "O treino terminou.",
+}

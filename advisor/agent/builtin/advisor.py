@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass, replace
 
 from stoker.advisor.agent import patterns, phrases
-from stoker.advisor.agent.builtin import answers, intent, ruled_out_advice
+from stoker.advisor.agent.builtin import answers, intent, platform, ruled_out_advice
 from stoker.advisor.agent.builtin.answers import ReplyOptions
 from stoker.advisor.agent.constraints import constraints_of, read_constraints
 from stoker.advisor.agent.events import Notice, ReplyText
@@ -61,7 +61,9 @@ class BuiltinAdvisor:
             except ToolError:
                 return phrases.SIZE_NEEDS_MORE(options.language)
         else:
-            return await _advise(message, turn, options)
+            measured = next((run for run in reversed(runs) if run.steps), None)
+            answer = platform.how_to(own_words(message.text), measured, options.language)
+            return answer or await _advise(message, turn, options)
         if call is None:
             return otherwise(options.language)
         return await self._measure(call, message, turn, options)

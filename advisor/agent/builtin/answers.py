@@ -8,7 +8,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from stoker.advisor.agent import patterns, phrases
+from stoker.advisor.agent import patterns, phrases, platform_patterns
+from stoker.advisor.agent.builtin import platform
 from stoker.advisor.agent.builtin.intent import has_fix
 from stoker.advisor.agent.constraints import Constraint, ruling_out
 from stoker.advisor.config import team_guides_folder
@@ -137,6 +138,10 @@ def _next_steps(report: Report, options: ReplyOptions, question: str = "") -> li
         last_line = report.job.output_tail.strip().rpartition("\n")[2]
         parts.append(phrases.LAST_OUTPUT(language, line=escaped(last_line[:_MAX_QUOTED_CHARS])))
     parts += _on_library(question, report, language)
+    if platform_patterns.REQUEST.search(question) and report.steps:
+        parts.append(platform.what_to_request(report, language))
+    if report.state:
+        parts.append(phrases.FOLLOW_LIVE(language))
     if plan:
         risk = phrases.RISK.pt if language == "pt" and plan[0].risk else ""
         parts.append(phrases.START_HERE(language, action=_step(plan[0], report, language) + risk))
@@ -238,6 +243,7 @@ def _step_pt(item: PlanItem, number: int, subject: str) -> str:
 
 
 def _outcome_pt(report: Report) -> Iterator[str]:
+    yield from platform.outcome_pt(report)
     if report.verdict:
         yield VERDICTS[report.verdict]
     if report.steps and report.steps.input_wait_share is not None:

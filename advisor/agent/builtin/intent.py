@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from stoker.advisor.agent import patterns, phrases
+from stoker.advisor.agent.builtin import platform
 from stoker.advisor.agent.builtin.job_command import command_for_script, find_command
 from stoker.advisor.agent.messages import Attachment, Message, is_output, own_words, read_attachment
 from stoker.advisor.capabilities.base import Capability
-from stoker.advisor.capabilities.catalog.data import DATASET, SIZE, STORAGE, STREAM
+from stoker.advisor.capabilities.catalog.data import DATASET, STORAGE, STREAM
 from stoker.advisor.capabilities.catalog.jobs import ATTACH, GPU, RUN
 from stoker.advisor.capabilities.catalog.tuning import APPLY, COMPARE, TUNE
 from stoker.advisor.capabilities.invoke import Call
@@ -35,7 +36,6 @@ _NO_GROUP_NAME = re.compile(
 )
 _PROPERTIES_SUFFIXES = (".properties", ".conf", ".config", ".cfg", ".ini")
 _ERROR_LINE = re.compile(r"error|exception|warning|killed|timeout|timed out", re.IGNORECASE)
-_GPUS = re.compile(r"\b([1-9]\d{0,5}) ?(?:x ?)?(?:gpus|[abhv][12]00s)\b", re.IGNORECASE)
 
 
 def measurement_for(message: Message, latest_job: str | None = None) -> Call | None:
@@ -45,7 +45,10 @@ def measurement_for(message: Message, latest_job: str | None = None) -> Call | N
         return Call.parse(ATTACH, {"pid": pid[1] or pid[2] or pid[3]})
     if found := find_command(re.sub(r"(?<!\S)@", "", words)):
         how = TUNE if is_request(patterns.TUNE, words.replace(found.command, "")) else RUN
-        return Call.parse(how, {"command": found.command, "cwd": found.cwd})
+        options = platform.run_options(words) if how is RUN else {}
+        return Call.parse(how, {"command": found.command, "cwd": found.cwd, **options})
+    if platform.is_about_recordings(words):
+        return platform.recordings_call(words, [str(item.path) for item in message.attachments])
     if stream := _STREAM.search(words):
         return _stream_call(stream[0].rstrip(".,:;?!)"), message, words, latest_job)
     # Where the files settled it, a script came to give the findings their lines.
@@ -59,8 +62,9 @@ def measurement_for(message: Message, latest_job: str | None = None) -> Call | N
             return Call.parse(DATASET, {"path": data, "race": "decoders"})
         if patterns.ABOUT_FORMATS.search(words):
             return Call.parse(DATASET, {"path": data, "race": "formats"})
-        check = STORAGE if patterns.ABOUT_STORAGE.search(words) else DATASET
-        return Call.parse(check, {"path": data})
+        if patterns.ABOUT_STORAGE.search(words):
+            return Call.parse(STORAGE, {"path": data})
+        return Call.parse(DATASET, {"path": data, **platform.dataset_options(words)})
     return Call.parse(GPU, {}) if patterns.CHECK_GPUS.match(words) else None
 
 
@@ -160,15 +164,7 @@ def compare_call(runs: Sequence[Report]) -> Call | None:
 
 
 def size_call(words: str, runs: Sequence[Report]) -> Call | None:
-    """Returns the call for "what would 64 GPUs need?", from a run or the message's figures."""
-    gpus, ids = _GPUS.search(words), _timed_run_ids(runs)
-    if not gpus or not patterns.ABOUT_SCALING.search(words):
-        return None
-    found = {name: re.search(each, words, re.I) for name, each in patterns.SIZING_FIGURES.items()}
-    given = {name: match[match.lastindex or 0] for name, match in found.items() if match}
-    if len(given) == len(patterns.SIZING_FIGURES):
-        return Call.parse(SIZE, {"gpus": gpus[1], **given})
-    return Call.parse(SIZE, {"gpus": gpus[1], "job": ids[-1], **given}) if ids else None
+    return platform.size_call(words, latest_job(runs))
 
 
 def latest_job(runs: Sequence[Report]) -> str | None:

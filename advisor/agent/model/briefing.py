@@ -23,6 +23,7 @@ _MAX_RECALLED_MESSAGES = 12
 _MAX_GUIDES = 3
 _MAX_UNSEEN_REPORTS = 3
 _MAX_LIST_ITEMS = 12
+_MAX_LOSSES = 5
 _MAX_STRING_CHARS = 800
 # These lead, so that they survive when a report is cut.
 _FIRST_FIELDS = (
@@ -30,13 +31,22 @@ _FIRST_FIELDS = (
     "verdict",
     "summary",
     "steps",
+    "request",
     "findings",
     "plan",
     "failures",
     "gaps",
     "sources",
 )
-_LEFT_OUT = {"format", "hits", "output_tail", "ruled_out", "timeline", "utilization_timeline"}
+_LEFT_OUT = {
+    "format",
+    "hits",
+    "output_tail",
+    "pace",
+    "ruled_out",
+    "timeline",
+    "utilization_timeline",
+}
 
 
 def brief_message(message: Message, unseen: list[Report]) -> str:
@@ -78,6 +88,10 @@ def brief_earlier_turns(transcript: Transcript) -> str:
 
 def brief_report(report: Report) -> str:
     fields = msgspec.to_builtins(redacted(report))
+    fields["latest_pace"] = fields["pace"][-1:]
+    if fleet := fields["fleet"]:  # its totals must not be cut off by its rows
+        fields["fleet"] = {"job_count": len(fleet["jobs"])} | dict(reversed(fleet.items()))
+        fields["fleet"] |= {name: fleet[name][:_MAX_LOSSES] for name in ("by_cause", "by_line")}
     ordered = {name: fields[name] for name in (*_FIRST_FIELDS, *fields) if fields[name]}
     parts = [_data("report", json.dumps(_shrink(ordered), ensure_ascii=False)[:MAX_REPORT_CHARS])]
     if report.job and report.job.output_tail:
