@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from stoker.advisor.report.schema import Finding, Report
 from stoker.advisor.report.text import printable, shortened
 from stoker.advisor.units import counted
-from stoker.advisor.views import job, readings
+from stoker.advisor.views import job, readings, tuning
 from stoker.advisor.views.blocks import Block, Code, Field, Fields, Headline, Notes, Table, Together
 from stoker.advisor.views.terminal import line_count
 
@@ -109,6 +109,9 @@ def _slots(report: Report, most_fixes: int) -> Iterator[_Slot]:
     if report.request:
         rows = list(map(_row, job.request_rows(report.request)))
         yield _Slot([[], rows[1:2], rows[1:], rows], _Turn.GAPS, spare_forms=1)
+    if report.proof:
+        turn = _Turn.SPARE if report.tuning else _Turn.NEEDED
+        yield _list(list(tuning.proof_fields(report.proof)), int(not report.tuning), turn=turn)
     taken = map(readings.columns_taken, report.readings.columns if report.readings else [])
     yield _list([Field("Log", f"Columns of {each}") for each in taken])
     yield _list([Field("Gap", gap) for gap in job.gaps(report)], 1, "gap", _Turn.GAPS)
@@ -152,6 +155,10 @@ def _fix_slots(report: Report, most_fixes: int) -> Iterator[_Slot]:
         for number, fix in enumerate(fixes, 1)
     ]
     yield _list(rows[:1], noun="fix")
+    if item.command:
+        yield _Slot(
+            [[Code("", "shell", item.command[: 2 * COLUMNS])], [Code("", "shell", item.command)]]
+        )
     if item.diff:
         yield _diff(item.diff)
     elif item.code:

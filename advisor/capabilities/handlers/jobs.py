@@ -18,6 +18,7 @@ from stoker.advisor.capabilities.catalog.jobs import (
 )
 from stoker.advisor.diagnosis import sections
 from stoker.advisor.diagnosis.judge import judge
+from stoker.advisor.diagnosis.profile import JobProfile
 from stoker.advisor.diagnosis.rules import hang
 from stoker.advisor.folders import recordings_folder
 from stoker.advisor.report.gate import gated
@@ -51,6 +52,11 @@ def run(arguments: RunArguments, context: Context) -> NewRun:
         evidence = _watch(command, limits, context, on_pace)
     evidence = replace(evidence, gaps=[*gaps, *evidence.gaps])
     report = judge(evidence, "run", arguments.gpu_price)
+    if any(item.settings for item in report.plan):
+        # It reads the job's source, with a parser that is slow to import.
+        from stoker.advisor.tuning.loader_settings import in_users_terms
+
+        report = in_users_terms(report, JobProfile(evidence))
     return NewRun(gated(report, arguments.max_input_wait), evidence)
 
 
