@@ -35,6 +35,9 @@ _CURED_BY_REWRITING = (
     Cause.COSTLY_COMPRESSION,
     Cause.SMALL_FILES,
 )
+# No fresh copy in these formats is raced, to show how much of a gain is only the reader's.
+_WITHOUT_A_RECIPE = ("arrow", "jsonl")
+_UNFAIR_RACE = "The original went through a slow general reader, so that is no reason to convert."
 
 
 def judge(evidence: DatasetEvidence, training: Training) -> Report:
@@ -52,7 +55,8 @@ def judge(evidence: DatasetEvidence, training: Training) -> Report:
         decoder_race = ranking.rank_contenders(evidence.decoder_race)
         from_races += ranking.decoder_advice(decoder_race)
         gaps += ranking.decoder_gaps(decoder_race)
-    if race and (advice := ranking.format_advice(race)):
+    is_fair = layout.format not in _WITHOUT_A_RECIPE
+    if race and is_fair and (advice := ranking.format_advice(race)):
         from_races.append(advice)
     table = None if layout.damage else layout.delta
     pinning = delta_rules.pinning(table, bool(diagnoses)) if table else ()
@@ -62,6 +66,7 @@ def judge(evidence: DatasetEvidence, training: Training) -> Report:
         f"{f'{layout.table} table, in {title}' if layout.table else title}: {contents_of(layout)}.",
         f"{counted(len(diagnoses), 'finding')}." if diagnoses else _all_clear(layout),
         *([ranking.format_outcome(race)] if race else []),
+        *([_UNFAIR_RACE] if race and not is_fair else []),
         *([ranking.decoder_outcome(decoder_race)] if decoder_race else []),
     ]
     return Report(

@@ -43,11 +43,12 @@ class JsonlShard(Shard):
                         facts, samples=rows * max(plain_bytes / seen_bytes, 1), exact=False
                     )
         except ValueError:
-            if rows or is_named:
+            if rows:
                 raise
+            is_named = None  # not even its first line is a value
         if rows > 1 or is_named:
             return replace(facts, samples=rows)
-        return replace(facts, gaps=[f"{self.name} seems to be one JSON document, and not JSONL."])
+        return replace(facts, gaps=[f"Stoker does not read {self.name}, which is not JSON Lines."])
 
     def samples(self) -> Iterator[Sample]:
         file = self.open_file()

@@ -160,3 +160,12 @@ async def test_secrets_are_neither_sent_nor_saved_and_files_are_private(user, en
     for path in folder.iterdir():
         assert b"opensesame" not in path.read_bytes()
         assert path.stat().st_mode & 0o077 == 0
+
+
+async def test_the_model_can_rank_jobs_and_look_at_a_running_one(user, endpoint):
+    folder = str(Path(__file__).parents[3] / "fixtures" / "format1" / "recordings")
+    calls = [call("rank_jobs", paths=[folder], gpu_price=2), call("show_running_job", path=folder)]
+    endpoint.script = [*calls, "Done."]
+    await user.say("Which jobs waste the most GPU hours?")
+    sent = "".join(endpoint.sent("tool"))
+    assert all(name in sent for name in ('"by_line"', '"money_lost"', '"latest_pace"'))
