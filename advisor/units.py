@@ -39,6 +39,11 @@ def number(value: float) -> str:
     return f"{rounded:,.0f}" if rounded >= 100 else f"{rounded:g}"
 
 
+def money(value: float) -> str:
+    """In the currency of the user's prices, which Stoker is not told."""
+    return f"{value:,.{0 if abs(value) >= 100 else 2}f}"
+
+
 def block(count_bytes: int) -> str:
     for unit_bytes, unit in ((2**20, "MiB"), (2**10, "KiB")):
         if count_bytes % unit_bytes == 0:

@@ -25,6 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser, capability: Capability[Any]) 
             options["metavar"] = _metavar(field)
         if field.required:
             parser.add_argument(field.name, nargs=_word_count(field), **options)
+        elif _extra(field, "positional"):
+            count = "*" if _word_count(field) else "?"
+            parser.add_argument(field.name, nargs=count, default=argparse.SUPPRESS, **options)
         elif field == _leading_field(capability):
             parser.add_argument(field.name, nargs="?", **options)
         else:
@@ -87,7 +90,7 @@ def parameters(capability: Capability[Any]) -> dict[str, Any]:
 
 def label(field: FieldInfo) -> str:
     """Returns an argument as help lists it: PID, --steps N or --apply."""
-    if field.required or _extra(field, "words"):
+    if field.required or _extra(field, "words") or _extra(field, "positional"):
         return _metavar(field)
     return _flag(field) + ("" if field.default is False else f" {_metavar(field)}")
 
