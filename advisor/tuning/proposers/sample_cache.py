@@ -79,7 +79,7 @@ def propose(study: Study) -> Iterator[Proposal]:
         risk=f"The cache takes about {total} in the temporary folder, where a killed job leaves "
         "it. It misses a file that is rewritten while the job runs.",
         guide="dataset-cache",
-        promise=0.5 * region.share,
+        promise=0.25 * region.share,
         follows_settings=is_waiting,
     )
 
