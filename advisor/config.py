@@ -11,7 +11,6 @@ from stoker.advisor.folders import config_folder
 from stoker.tools.errors import StokerError
 
 OPENAI_URL = "https://api.openai.com/v1"
-# The newest OpenAI model that takes tools over Chat Completions with its default settings.
 DEFAULT_MODEL = "gpt-5.4"
 
 
@@ -21,6 +20,7 @@ class _ConfigFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     base_url: str | None = None
     api_key: str | None = None
     reasoning_effort: str | None = None
+    api: Literal["responses", "chat_completions"] | None = None
     guides_folder: str | None = None
 
 
@@ -32,6 +32,13 @@ class ModelSettings:
     reasoning_effort: str | None = None
     # Where a key for this server is set.
     key_setting: str = "OPENAI_API_KEY"
+    api: str | None = None
+
+    @property
+    def uses_responses(self) -> bool:
+        """Whether to use the Responses API, which OpenAI's newer models need for tools."""
+        is_openai = f".{self.host}".endswith(".api.openai.com")
+        return self.api == "responses" if self.api else is_openai
 
     @property
     def host(self) -> str:
@@ -71,6 +78,7 @@ def load_model_settings() -> ModelSettings | None:
         api_key=api_key.strip() if api_key else None,
         reasoning_effort=file.reasoning_effort,
         key_setting=f"api_key in {config_path()}" if is_files else "OPENAI_API_KEY",
+        api=file.api,
     )
 
 
@@ -95,5 +103,6 @@ def _read(path: Path) -> _ConfigFile:
     except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
         raise StokerError(
             f"Cannot use {path}: {error}. Correct it or remove it. "
-            "Its keys are format (1), model, base_url, api_key, reasoning_effort and guides_folder."
+            "Its keys are format (1), model, base_url, api_key, reasoning_effort, api and "
+            "guides_folder."
         ) from error

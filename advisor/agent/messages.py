@@ -49,7 +49,7 @@ _ONE_LINE_FENCE = re.compile(r"\s*```\w*\n(?:\$ )?([^\n`]+)\n```")
 @dataclass(frozen=True)
 class Attachment:
     path: Path
-    # None for a folder, a data set's file, and what a reader takes.
+    # None for a folder, a data set's file, and what a reader takes, unless that is a script.
     text: str | None
     truncated: bool = False
     # Set where `analyze` reads it, or can say best why it does not.
@@ -94,7 +94,8 @@ def read_attachment(name: str) -> Attachment:
         return Attachment(path, None)
     kind = None if path.suffix == ".sh" else _kind_of(path)
     # A script in a newer Python's syntax can still be run.
-    if kind and (kind, path.suffix) != ("damaged", ".py"):
+    kind = None if (kind, path.suffix) == ("damaged", ".py") else kind
+    if kind not in (None, "script"):
         return Attachment(path, None, kind=kind)
     try:
         with path.open("rb") as file:
@@ -112,7 +113,7 @@ def read_attachment(name: str) -> Attachment:
     if truncated:
         cut = len(content.decode(encoding, "replace"))
         text = f"{text[:cut]}\n[middle left out]\n{text[cut:]}"
-    return Attachment(path, text, truncated)
+    return Attachment(path, text, truncated and not kind, kind)
 
 
 def _kind_of(path: Path) -> str | None:

@@ -15,7 +15,7 @@ from stoker.advisor.agent.transcript import Transcript
 from stoker.advisor.agent.turn import Turn
 from stoker.advisor.capabilities.arguments import add_arguments, values_from
 from stoker.advisor.capabilities.base import Capability
-from stoker.advisor.capabilities.catalog import CAPABILITIES
+from stoker.advisor.capabilities.catalog import CAPABILITIES, TOOLS
 from stoker.advisor.capabilities.invoke import Call
 from stoker.advisor.config import ModelSettings
 from stoker.advisor.redaction import redact
@@ -120,9 +120,9 @@ def list_conversations(present: Transcript) -> str:
 
 def list_tools() -> str:
     lines = [
-        f"{each.tool} (/{each.name}){', needs approval' if each.approval else ''}"
-        for each in CAPABILITIES
-        if each.tool
+        f"{each.tool}{f' (/{each.name})' if each in CAPABILITIES else ''}"
+        f"{', needs approval' if each.approval else ''}"
+        for each in TOOLS
     ]
     return "\n".join(["The advisor can use these, and has no shell:", *lines])
 

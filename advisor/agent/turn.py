@@ -21,6 +21,7 @@ from stoker.advisor.capabilities.base import Context
 from stoker.advisor.capabilities.invoke import Call, Task
 from stoker.advisor.redaction import redact
 from stoker.advisor.report.schema import Report
+from stoker.advisor.user_code import files_named_by
 from stoker.tools.errors import AllowanceNeeded, StokerError
 
 
@@ -32,7 +33,7 @@ class Turn:
         self.cancelled = cancelled
         self._listener = listener
         # --yes approves what the user could foresee, and a server that turns up is not that.
-        self._is_attended = not isinstance(listener, Unattended)
+        self.is_attended = not isinstance(listener, Unattended)
         # What `invoke` may run, by the text that the user agreed to.
         self.approved: set[str] = set()
         self._measuring: Task | None = None
@@ -69,12 +70,16 @@ class Turn:
         await self.emit(ApprovalAnswered(description, approved))
         return approved
 
+    async def ask_to_share(self, description: str) -> bool:
+        """Asks to send source code to the model, which approves no call."""
+        return await self.ask(description)
+
     async def run(self, call: Call, *, drawn: bool = False) -> Report:
         """Runs an approved call. A failure is shown, then raised as a ToolError."""
         try:
             return await self._run(call, drawn)
         except ToolError as error:
-            if not (isinstance(need := error.__cause__, AllowanceNeeded) and self._is_attended):
+            if not (isinstance(need := error.__cause__, AllowanceNeeded) and self.is_attended):
                 raise
             wider = Call(call.capability, structs.replace(call.arguments, **need.arguments))
             if not await self.approve(wider):
@@ -85,7 +90,13 @@ class Turn:
         self.raise_if_cancelled()
         await self.emit(ToolStarted(call.title))
         fixed, is_measurement = self.transcript.fixed(), call.capability.is_measurement
-        task = Task(call, Context(cancelled=self.cancelled, fixed=fixed, approved=self.approved))
+        named = files_named_by(self.transcript.measurements())
+        task = Task(
+            call,
+            Context(
+                cancelled=self.cancelled, fixed=fixed, approved=self.approved, named_files=named
+            ),
+        )
         self._measuring = task if is_measurement else None
         try:
             report = await self._follow(task)

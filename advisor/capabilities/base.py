@@ -63,6 +63,8 @@ class Context:
     fixed: frozenset[str] = frozenset()
     # The texts of the approvals that the user gave. None where they typed the call themselves.
     approved: Container[str] | None = None
+    # The files that earlier reports name, which a model may read wherever they lie.
+    named_files: frozenset[str] = frozenset()
 
     def say(self, text: str, alert: bool = False) -> None:
         self.progress(Progress(text, alert))
@@ -91,6 +93,10 @@ class Capability(Generic[ArgumentsT]):
     takes_pattern: bool = False
     # Arguments that shape only the full report, and so ask for it.
     implies_full: tuple[str, ...] = ()
+
+    @property
+    def tool_description(self) -> str:
+        return self.summary + (" The user is asked to approve it." if self.approval else "")
 
     def parse(self, values: Mapping[str, Any]) -> ArgumentsT:
         try:

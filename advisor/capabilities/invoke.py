@@ -29,11 +29,16 @@ class Call:
     arguments: Arguments
 
     @classmethod
-    def parse(cls, capability: Capability[Any], values: Mapping[str, Any]) -> "Call":
-        """Returns a call with a chat's defaults, refusing one that a user could not review."""
+    def unchecked(cls, capability: Capability[Any], values: Mapping[str, Any]) -> "Call":
+        """Returns a call with a chat's defaults, and reads no file to describe it."""
         # Models send null for "no opinion", which must not lift a time limit.
         given = {name: value for name, value in values.items() if value is not None}
-        call = cls(capability, capability.parse({**capability.chat_defaults, **given}))
+        return cls(capability, capability.parse({**capability.chat_defaults, **given}))
+
+    @classmethod
+    def parse(cls, capability: Capability[Any], values: Mapping[str, Any]) -> "Call":
+        """Returns a call with a chat's defaults, refusing one that a user could not review."""
+        call = cls.unchecked(capability, values)
         if "-" in getattr(call.arguments, "paths", ()):
             raise UsageError("A chat cannot read standard input. Give the path of a file.")
         approval = call.approval or ""

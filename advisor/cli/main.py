@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from stoker.advisor.capabilities.arguments import add_arguments
 from stoker.advisor.capabilities.catalog import CAPABILITIES
 from stoker.advisor.report.text import printable
-from stoker.tools.errors import StokerError, UsageError
+from stoker.tools.errors import StokerError, UsageError, require
 
 _STATUSES = "Exit status: 0 done, 1 failed, 2 misuse, 130 interrupted."
 _JOB_STATUS = (
@@ -31,6 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # not every locale has the charts' characters
     try:
+        if options.serves_mcp:
+            return _serve_mcp(options)
         if options.capability is None and options.question is None:
             from stoker.advisor.cli.chat import chat
 
@@ -48,6 +50,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as after `stoker runs | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+
+
+def _serve_mcp(options: argparse.Namespace) -> int:
+    import asyncio
+
+    from stoker.advisor import mcp
+
+    if options.skill:
+        print(mcp.SKILL.read_text(), end="")
+        return 0
+    require("`stoker mcp`", "mcp", extra="mcp")
+    from stoker.advisor.mcp.server import serve
+
+    asyncio.run(serve(options.yes))
+    return 0
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -84,7 +101,7 @@ def build_parser() -> argparse.ArgumentParser:
         help="reopen a conversation, or pick one",
     )
     parser.add_argument("--version", action="store_true", help="show Stoker's version and exit")
-    parser.set_defaults(capability=None, question=None)
+    parser.set_defaults(capability=None, question=None, serves_mcp=False)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
 
     ask = _add_command(commands, "ask", "Ask one question, without the chat's screen.")
@@ -99,6 +116,12 @@ def build_parser() -> argparse.ArgumentParser:
         help="a file to read; repeat it for more",
     )
     ask.add_argument("--yes", action="store_true", help="approve whatever needs approval")
+
+    summary = "Serve Stoker's tools to a coding agent, over MCP on standard input and output."
+    mcp = commands.add_parser("mcp", help=summary, description=summary)
+    mcp.add_argument("--yes", action="store_true", help="approve whatever needs approval")
+    mcp.add_argument("--skill", action="store_true", help="print SKILL.md for the agent, and exit")
+    mcp.set_defaults(serves_mcp=True)
 
     for capability in CAPABILITIES:
         group, _, name = capability.name.rpartition(" ")

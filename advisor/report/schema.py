@@ -187,6 +187,19 @@ class Hit(Struct, frozen=True, kw_only=True):
     text: str
 
 
+class Excerpt(Struct, frozen=True, kw_only=True):
+    """Lines of the user's code, for a model to read."""
+
+    file: str
+    line: int
+    text: str
+    file_lines: int
+
+    @property
+    def last_line(self) -> int:
+        return self.line + self.text.count("\n")
+
+
 class SavedRun(Struct, frozen=True, kw_only=True):
     id: str
     created: str
@@ -288,6 +301,7 @@ class Report(Struct, frozen=True, kw_only=True):
     stream: Stream | None = None
     scores: Scores | None = None
     hits: list[Hit] = []
+    code: list[Excerpt] = []
     runs: list[SavedRun] = []
     sources: list[Source] = []
     answer: str | None = None

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from msgspec import structs
 
 from stoker.advisor.agent import events
+from stoker.advisor.agent.briefing import brief_report
 from stoker.advisor.agent.builtin.answers import MAX_WORDS
 from stoker.advisor.agent.conversation import Conversation
-from stoker.advisor.agent.model.briefing import brief_report
 from stoker.advisor.agent.model.reply_checks import cited_guides, unsupported_figures
 from stoker.advisor.agent.phrases import language_of
 from stoker.advisor.agent.transcript import Transcript
@@ -218,7 +218,8 @@ def grade(
 def _claims(answer: str, evidence: Sequence[str]) -> Iterator[str]:
     """Yields the figures that claim something, and that no evidence supports."""
     for figure in unsupported_figures(answer, evidence):
-        if not _SETTING.search(figure) or re.search(rf"\b{re.escape(figure)}{_RATE}", answer):
+        is_setting = figure[0].isdigit() and _SETTING.search(figure)  # a price starts otherwise
+        if not is_setting or re.search(rf"\b{re.escape(figure)}{_RATE}", answer):
             yield figure
 
 

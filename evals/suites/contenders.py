@@ -95,7 +95,7 @@ def complete(model: ModelSettings, system: str, text: str, cancelled: threading.
 async def _request(model: ModelSettings, system: str, text: str) -> str:
     import openai
 
-    from stoker.advisor.agent.model.advisor import REQUEST_TIMEOUT_S
+    from stoker.advisor.agent.model.client import REQUEST_TIMEOUT_S
 
     effort = {"reasoning_effort": model.reasoning_effort} if model.reasoning_effort else None
     async with openai.AsyncOpenAI(

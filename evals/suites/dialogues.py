@@ -15,7 +15,7 @@ from stoker.advisor.agent import events
 from stoker.advisor.agent.conversation import Conversation
 from stoker.advisor.agent.transcript import Transcript
 from stoker.advisor.agent.turn import Turn
-from stoker.advisor.capabilities.catalog import CAPABILITIES
+from stoker.advisor.capabilities.catalog import TOOLS
 from stoker.advisor.capabilities.invoke import Call
 from stoker.advisor.config import ModelSettings
 from stoker.advisor.report.schema import Report
@@ -24,11 +24,11 @@ from stoker.evals.suites import wording
 from stoker.evals.suites.contenders import raise_unless_advisors_fault
 
 MAX_FILES = 20_000
-_COMMANDS = {each.name for each in CAPABILITIES if each.tool}
+_COMMANDS = {each.name for each in TOOLS}
 # A call with any of these set reaches further than a case's user would allow.
 _NEVER = {"apply", "allow_remote", "allow_server", "isolation", "scratch", "write_to"}
 _NEVER |= {"pid", "properties", "url"}
-_LOOK_UPS = ("guides", "runs", "show")
+_LOOK_UPS = ("guide", "guides", "read", "runs", "search", "show")
 
 
 class Exchange(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -159,6 +159,9 @@ class _WatchedTurn(Turn):
         if call.approval is not None:
             self._user.note(call)
         return await super().approve(call)
+
+    async def ask_to_share(self, description: str) -> bool:
+        return self._user.exchange.approve
 
     async def run(self, call: Call, *, drawn: bool = False) -> Report:
         attempts = self._user.response.attempts

@@ -1,4 +1,4 @@
-"""A Chat Completions server on the loopback interface that replies from a script."""
+"""A Chat Completions and Responses server on the loopback interface that replies from a script."""
 
 import io
 import json
@@ -21,6 +21,12 @@ class Reply:
     finish_reason: str = "stop"
     # Input and output tokens, which are sent only to a client that asks for them.
     tokens: tuple[int, int] | None = None
+    # DeepSeek's `reasoning_content`, or the encrypted reasoning of the Responses API.
+    reasoning: str | None = None
+    # Gemini's thought signature. Its calls come whole, and with no index.
+    signature: str | None = None
+    # The parameter that an error blames.
+    param: str | None = None
 
 
 def call(tool, **arguments):
@@ -59,7 +65,7 @@ class Endpoint:
 
     def next_reply(self, request):
         self.requests.append(request)
-        if problem := _protocol_problem(request["messages"]):
+        if problem := _protocol_problem(request.get("messages", [])):
             return Reply(problem, status=400)
         if not self.script:
             return Reply("The script has ended.", status=400)
@@ -102,8 +108,9 @@ class _Handler(BaseHTTPRequestHandler):
         if reply.status != 200:
             self.send_header("Content-Type", "application/json")
             self.send_header("Retry-After-Ms", "1")
+            error = {"message": reply.text, "param": reply.param}
             self.end_headers()
-            self.wfile.write(json.dumps({"error": {"message": reply.text}}).encode())
+            self.wfile.write(json.dumps({"error": error}).encode())
             return
         self.send_header("Content-Type", "text/event-stream")
         if endpoint.keeps_alive:
@@ -124,7 +131,12 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def _stream(self, reply):
+        if self.path.endswith("/responses"):
+            self._stream_response(reply)
+            return
         self._send({"role": "assistant", "content": ""})
+        for word in re.findall(r"\s*\S+", reply.reasoning or ""):
+            self._send({"reasoning_content": word})
         for word in re.findall(r"\s*\S+", reply.text):
             self._send({"content": word})
         if reply.stalls:
@@ -134,6 +146,12 @@ class _Handler(BaseHTTPRequestHandler):
         for index, (name, arguments) in enumerate(reply.calls):
             # The IDs repeat from reply to reply, as they do on some local servers.
             start = {"id": f"call_{index}", "type": "function", "function": {"name": name}}
+            if reply.signature:
+                start["function"]["arguments"] = arguments
+                if index == 0:
+                    start["extra_content"] = {"google": {"thought_signature": reply.signature}}
+                self._send({"tool_calls": [start]})
+                continue
             self._send({"tool_calls": [{"index": index, **start}]})
             for piece in (arguments[:5], arguments[5:]):
                 self._send({"tool_calls": [{"index": index, "function": {"arguments": piece}}]})
@@ -143,6 +161,42 @@ class _Handler(BaseHTTPRequestHandler):
             counts = (*reply.tokens, sum(reply.tokens))
             self._send_chunk(choices=[], usage=dict(zip(names, counts, strict=True)))
         self.wfile.write(b"data: [DONE]\n\n")
+
+    def _stream_response(self, reply):
+        request, number = self.server.endpoint.requests[-1], len(self.server.endpoint.requests)
+        items = []
+        if reply.reasoning:
+            items.append({"type": "reasoning", "id": f"rs_{number}", "summary": []})
+            if "reasoning.encrypted_content" in request.get("include", ()):
+                items[0]["encrypted_content"] = reply.reasoning
+        if reply.text:
+            part = {"type": "output_text", "text": reply.text, "annotations": []}
+            items.append(
+                {"type": "message", "id": f"msg_{number}", "role": "assistant", "content": [part]}
+            )
+        for index, (name, arguments) in enumerate(reply.calls):
+            ids = {"id": f"fc_{number}_{index}", "call_id": f"call_{number}_{index}"}
+            items.append({"type": "function_call", "name": name, "arguments": arguments, **ids})
+        response = {"id": f"resp_{number}", "object": "response", "created_at": 0, "model": "m"}
+        self._send_event("created", response={**response, "output": [], "status": "in_progress"})
+        for index, item in enumerate(items):
+            at = {"output_index": index, "item_id": item["id"]}
+            empty = {"message": {"content": []}, "function_call": {"arguments": ""}}
+            start = {key: value for key, value in item.items() if key != "encrypted_content"}
+            self._send_event("output_item.added", item=start | empty.get(item["type"], {}), **at)
+            if item["type"] == "message":
+                self._send_event("output_text.delta", delta=reply.text, content_index=0, **at)
+            elif item["type"] == "function_call":
+                self._send_event("function_call_arguments.delta", delta=item["arguments"], **at)
+            self._send_event("output_item.done", item=item, **at)
+        status = "incomplete" if reply.finish_reason == "length" else "completed"
+        if status == "incomplete":
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
+        self._send_event(status, response={**response, "output": items, "status": status})
+
+    def _send_event(self, name, **fields):
+        event = json.dumps({"type": f"response.{name}", **fields})
+        self.wfile.write(f"event: response.{name}\ndata: {event}\n\n".encode())
 
     def _send(self, delta, finish_reason=None):
         self._send_chunk(choices=[{"index": 0, "delta": delta, "finish_reason": finish_reason}])

@@ -124,7 +124,7 @@ def _words(text: str) -> set[str]:
 
 def search_query(message: Message) -> str:
     """Returns the user's words, and the lines of pasted output that say most."""
-    text = "\n".join([message.text, *(item.text or "" for item in message.attachments)])
+    text = "\n".join([message.text, *(i.text or "" for i in message.attachments if not i.kind)])
     if message.analysis and message.analysis.readings:
         text += "".join(f"\n{error.text}" for error in message.analysis.readings.errors)
     lines = [line.strip() for line in text.splitlines()]

@@ -13,11 +13,17 @@ from langchain.agents import create_agent
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, StructuredTool
-from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.graph.state import CompiledStateGraph
-from pydantic import SecretStr
 
+from stoker.advisor.agent.briefing import (
+    REJECTED,
+    brief_code,
+    brief_constraints,
+    brief_earlier_turns,
+    brief_message,
+    brief_report,
+)
 from stoker.advisor.agent.builtin.answers import guides_by_id
 from stoker.advisor.agent.events import (
     ApprovalAnswered,
@@ -30,27 +36,22 @@ from stoker.advisor.agent.events import (
     UserSaid,
 )
 from stoker.advisor.agent.messages import Message
-from stoker.advisor.agent.model.briefing import (
-    brief_constraints,
-    brief_earlier_turns,
-    brief_message,
-    brief_report,
-)
+from stoker.advisor.agent.model.client import connect
 from stoker.advisor.agent.model.guardrails import MALFORMED, Guardrails, explain_failure
 from stoker.advisor.agent.model.reply_checks import cited_guides, unsupported_figures
+from stoker.advisor.agent.sharing import Sharing
 from stoker.advisor.agent.turn import Turn
 from stoker.advisor.capabilities.arguments import parameters
 from stoker.advisor.capabilities.base import Capability
-from stoker.advisor.capabilities.catalog import CAPABILITIES
+from stoker.advisor.capabilities.catalog import TOOLS
 from stoker.advisor.capabilities.invoke import Call
 from stoker.advisor.config import ModelSettings
 from stoker.advisor.redaction import redact
+from stoker.advisor.views.export import report_markdown
 from stoker.tools.errors import StokerError, UsageError
 
-# A local server may first have to load the model.
-REQUEST_TIMEOUT_S = 180
 CUT_SHORT = "The server cut this reply short, at its limit on tokens."
-_REJECTED = "Not run: the user rejected this call. Do not try it again unless they ask."
+_NOT_SHARED = "Not run: the user does not share this code. Advise from the reports and the guides."
 _MAX_RECALLED_REPLY_CHARS = 2000
 
 Agent = CompiledStateGraph[Any, Any, Any, Any]
@@ -70,6 +71,7 @@ class ModelAdvisor:
         proxy = os.environ.get("OPENAI_PROXY") or None
         # Two measurements at once would disturb each other, and a user answers one question.
         one_at_a_time = asyncio.Lock()
+        sharing = Sharing(self._settings, turn)
         try:
             memory_path = turn.transcript.private_file("memory.sqlite")
             # LangChain's shared client would keep connections open past their event loop.
@@ -78,13 +80,14 @@ class ModelAdvisor:
                 openai.DefaultAsyncHttpxClient(proxy=proxy) as connections,
             ):
                 agent = create_agent(
-                    self._client(connections),
-                    [_make_tool(each, turn, one_at_a_time) for each in CAPABILITIES if each.tool],
+                    connect(self._settings, connections),
+                    [_make_tool(each, turn, sharing, one_at_a_time) for each in TOOLS],
                     system_prompt=f"{prompt}\n\n{brief_constraints(turn.transcript)}".strip(),
-                    middleware=[Guardrails(turn)],
+                    middleware=[Guardrails(turn, self._settings)],
                     checkpointer=memory,
                 )
-                opening = _opening(message, turn, remembers=bool(await _history(agent, turn)))
+                remembers = bool(await _history(agent, turn))
+                opening = await _opening(message, turn, sharing, remembers=remembers)
                 try:
                     await self._stream(agent, opening, turn)
                 finally:
@@ -104,28 +107,17 @@ class ModelAdvisor:
         evidence = [self._prompt, *(old.text for old in history if not isinstance(old, AIMessage))]
         evidence.append(brief_constraints(turn.transcript))
         evidence += [each.description for each in turn.transcript.events_of(ApprovalAnswered)]
+        evidence += [
+            # Without Markdown's escapes, which would part a figure from its unit.
+            report_markdown(report).decode().replace("\\", "")
+            for report in turn.transcript.measurements()
+        ]
         if figures := unsupported_figures(reply, evidence):
             await turn.emit(UnsupportedFigures(figures))
         if cited := cited_guides(reply):
             guides = await asyncio.to_thread(guides_by_id)
             if unknown := [name for name in cited if name not in guides]:
                 await turn.emit(UnknownGuides(unknown))
-
-    def _client(self, connections: openai.DefaultAsyncHttpxClient) -> ChatOpenAI:
-        return ChatOpenAI(
-            model=self._settings.name,
-            base_url=self._settings.base_url,
-            # The client insists on a key, which a local server ignores.
-            api_key=SecretStr(self._settings.api_key or "none"),
-            reasoning_effort=self._settings.reasoning_effort,
-            http_async_client=connections,
-            openai_proxy=None,
-            use_responses_api=False,
-            timeout=REQUEST_TIMEOUT_S,
-            stream_chunk_timeout=REQUEST_TIMEOUT_S,
-            require_finish_signal=True,
-            max_retries=2,
-        )
 
     async def _stream(self, agent: Agent, opening: list[AnyMessage], turn: Turn) -> None:
         try:
@@ -144,7 +136,8 @@ class ModelAdvisor:
                         await turn.emit(ReplyText(str(chunk.text)))
                 elif part["type"] == "updates" and (update := part["data"].get("model")):
                     reply = update["messages"][-1]
-                    if reply.response_metadata.get("finish_reason") == "length":
+                    ending = reply.response_metadata
+                    if ending.get("finish_reason") == "length" or ending.get("incomplete_details"):
                         await turn.emit(Notice(CUT_SHORT))
                     usage = reply.usage_metadata or {}
                     await turn.emit(
@@ -166,8 +159,13 @@ async def _history(agent: Agent, turn: Turn) -> list[AnyMessage]:
     return list((await agent.aget_state(_thread(turn))).values.get("messages", []))
 
 
-def _opening(message: Message, turn: Turn, *, remembers: bool) -> list[AnyMessage]:
-    briefing = brief_message(message, turn.transcript.reports_since_last_reply())
+async def _opening(
+    message: Message, turn: Turn, sharing: Sharing, *, remembers: bool
+) -> list[AnyMessage]:
+    unseen = turn.transcript.reports_since_last_reply()
+    has_script = any(each.kind and each.text for each in message.attachments)
+    excerpts = await sharing.around_findings(unseen[-1]) if unseen and not has_script else []
+    briefing = "\n".join([brief_message(message, unseen), *map(brief_code, excerpts)])
     digest = "" if remembers else brief_earlier_turns(turn.transcript)
     replies = [event.text for event in turn.transcript.events_of(ReplyText)]
     if not digest or not replies:
@@ -188,31 +186,43 @@ def _said(turn: Turn) -> str:
     return "\n".join(replies)
 
 
-def _make_tool(capability: Capability[Any], turn: Turn, one_at_a_time: asyncio.Lock) -> BaseTool:
+def _make_tool(
+    capability: Capability[Any], turn: Turn, sharing: Sharing, one_at_a_time: asyncio.Lock
+) -> BaseTool:
     async def use(**values: Any) -> str:
         async with one_at_a_time:
-            return await _use(capability, values, turn)
+            return await _use(capability, values, turn, sharing)
 
-    approval = " The user is asked to approve it." if capability.approval else ""
     return StructuredTool(
         name=capability.tool or "",
-        description=capability.summary + approval,
+        description=capability.tool_description,
         args_schema=parameters(capability),
         coroutine=use,
     )
 
 
-async def _use(capability: Capability[Any], values: Mapping[str, Any], turn: Turn) -> str:
+async def _use(
+    capability: Capability[Any], values: Mapping[str, Any], turn: Turn, sharing: Sharing
+) -> str:
     """Runs one of the model's calls, once it is approved, and returns what the model is told."""
     try:
         if MALFORMED in values:
             raise UsageError(f"The arguments for {capability.tool} were not a JSON object.")
+        # Before the call is checked, as what is wrong with an edit tells something of its file.
+        for folder in sharing.folders_read_by(Call.unchecked(capability, values).arguments):
+            if not await sharing.allows(folder):
+                return _NOT_SHARED
         call = Call.parse(capability, values)
     except UsageError as error:
         await turn.emit(Notice(f"The model's call was not run. {error}"))
         return f"Not run. {error}"
     try:
         turn.raise_if_cancelled()
-        return brief_report(await turn.run(call)) if await turn.approve(call) else _REJECTED
+        if not await turn.approve(call):
+            return REJECTED
+        report = await turn.run(call)
+        turn.raise_if_cancelled()
     except StokerError as error:
         return f"Failed. {error}"
+    excerpts = await sharing.around_findings(report)
+    return "\n".join([brief_report(report), *map(brief_code, excerpts)])

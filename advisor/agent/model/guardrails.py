@@ -1,5 +1,6 @@
 """Keeps each exchange with the model well-formed and a turn finite, and explains a failure."""
 
+import json
 import re
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
@@ -11,35 +12,52 @@ from langchain_core.exceptions import ContextOverflowError
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, ToolMessage
 from langchain_core.messages.tool import tool_call
 
+from stoker.advisor.agent.briefing import without_repeated_guides
 from stoker.advisor.agent.events import Notice
 from stoker.advisor.agent.turn import Turn
 from stoker.advisor.config import ModelSettings
 from stoker.advisor.redaction import REDACTED, redact
 from stoker.tools.errors import StokerError
 
-MAX_TOOL_ROUNDS = 8
+# Enough to measure, read a few files, and make several attempts with a look between them.
+MAX_TOOL_ROUNDS = 24
 MAX_CALLS_A_ROUND = 6
 MAX_HISTORY_CHARS = 100_000
 OVERFLOWED = (
     "The conversation is too long for the model, so it gets this turn and your constraints alone. "
     "/compact gives it a digest of the rest."
 )
+CONTEXT_CUT = (
+    "The server counted far fewer tokens than it was sent, so it seems to cut the conversation, "
+    "and the model may not see your question. Raise its context to 32,768 tokens or more: for "
+    "Ollama, start it with OLLAMA_CONTEXT_LENGTH=32768."
+)
 # Holds arguments that were not JSON, so that the call can fail like any other bad one.
 MALFORMED = "malformed_json"
 
 Handler = Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
 _MAX_DETAIL_CHARS = 300
+# Prose and code take about 4 characters a token, and no tokenizer comes near this.
+_MOST_CHARS_A_TOKEN = 8
+_LEAST_TELLING_CHARS = 1000
 # LangChain knows OpenAI's wording. Other servers have their own.
 _OVERFLOW = re.compile(r"context (?:length|size|window)|maximum model length", re.IGNORECASE)
 
 
 class Guardrails(AgentMiddleware[Any, Any, Any]):
-    def __init__(self, turn: Turn) -> None:
+    def __init__(self, turn: Turn, model: ModelSettings) -> None:
         self._turn = turn
         self._rounds = 0
         self._history_chars = MAX_HISTORY_CHARS
-        # Without this, most servers leave the token counts out of a stream.
-        self._settings = {"stream_usage": True}
+        # Without the first, reasoning is lost between calls, and without the second, token counts.
+        self._settings: dict[str, Any] = (
+            {"include": ["reasoning.encrypted_content"]}
+            if model.uses_responses
+            else {"stream_usage": True}
+        )
+        self._may_cut = not model.uses_responses
+        # The characters and the tokens of the last request.
+        self._last_size = (0, 0)
 
     async def awrap_model_call(
         self,
@@ -66,20 +84,59 @@ class Guardrails(AgentMiddleware[Any, Any, Any]):
         """Sends a request, and again with less if the server refused what it can do without."""
         while True:
             messages = _recent_turns(request.messages, self._history_chars)
+            sent = request.override(
+                messages=_with_guides_once(_answer_abandoned_calls(messages)),
+                model_settings=self._settings,
+            )
             try:
-                return await handler(
-                    request.override(
-                        messages=_answer_abandoned_calls(messages), model_settings=self._settings
-                    )
-                )
+                response = await handler(sent)
             except openai.APIError as error:
                 if is_overflow(error) and len(_recent_turns(messages, 0)) < len(messages):
                     self._history_chars = 0
                     await self._turn.emit(Notice(OVERFLOWED))
-                elif "stream_options" in str(error) and self._settings["stream_usage"]:
+                elif "stream_options" in str(error) and self._settings.get("stream_usage"):
                     self._settings = {"stream_usage": False}
+                elif error.param == "include" and self._settings:  # a model that does not reason
+                    self._settings = {}
                 else:
                     raise
+            else:
+                await self._warn_if_cut(sent, response)
+                return response
+
+    async def _warn_if_cut(self, request: ModelRequest[Any], response: ModelResponse[Any]) -> None:
+        """Warns once a turn if the request, or what it added to the last, has too few tokens."""
+        usage = getattr(response.result[-1], "usage_metadata", None)
+        if not (self._may_cut and usage and (tokens := usage["input_tokens"])):
+            return
+        chars, (last_chars, last_tokens) = _chars_of(request), self._last_size
+        self._last_size = chars, tokens
+        if any(
+            some_chars > max(_LEAST_TELLING_CHARS, _MOST_CHARS_A_TOKEN * some_tokens)
+            for some_chars, some_tokens in [
+                (chars, tokens),
+                (chars - last_chars, tokens - last_tokens),
+            ]
+        ):
+            self._may_cut = False
+            await self._turn.emit(Notice(CONTEXT_CUT))
+
+
+def _chars_of(request: ModelRequest[Any]) -> int:
+    """Returns a request's length, with a run of one character, which is one token, as one."""
+    texts = [request.system_prompt or "", *(message.text for message in request.messages)]
+    texts += [json.dumps(getattr(tool, "args_schema", "")) for tool in request.tools]
+    return len(re.sub(r"(.)\1+", r"\1", "".join(texts)))
+
+
+def _with_guides_once(messages: Sequence[AnyMessage]) -> list[AnyMessage]:
+    sent: set[str] = set()
+    return [
+        message
+        if isinstance(message, AIMessage)
+        else message.model_copy(update={"content": without_repeated_guides(message.text, sent)})
+        for message in messages
+    ]
 
 
 def _recent_turns(messages: Sequence[AnyMessage], limit_chars: int) -> Sequence[AnyMessage]:
@@ -116,6 +173,11 @@ def _repair_calls(message: AIMessage, history: Sequence[AnyMessage]) -> None:
     ]
     message.tool_calls = [*message.tool_calls, *malformed][:MAX_CALLS_A_ROUND]
     message.invalid_tool_calls = []
+    if isinstance(message.content, list):  # the Responses API holds the calls there too
+        kept = {None, *(call["id"] for call in message.tool_calls)}
+        message.content = [
+            each for each in message.content if isinstance(each, str) or each.get("call_id") in kept
+        ]
     # Results are matched to calls by ID, which some servers omit or reuse.
     used = {call["id"] for old in history if isinstance(old, AIMessage) for call in old.tool_calls}
     for call in message.tool_calls:
@@ -166,9 +228,10 @@ def _cause_and_step(error: Exception, model: ModelSettings) -> tuple[str, str]:
                 "Send less, raise the server's context size, or choose another with /model. "
                 "/clear starts again."
             )
-        case openai.BadRequestError() if "reasoning_effort" in str(error):
+        case openai.BadRequestError() if re.search(r"reasoning.effort|/responses", str(error)):
+            other_api = "" if model.uses_responses else ', or set api = "responses" there'
             return f"{server} refused the request", (
-                'Set reasoning_effort = "none" in config.toml, or choose another STOKER_MODEL.'
+                f"Change or remove reasoning_effort in config.toml{other_api}."
             )
         case openai.BadRequestError():
             return f"{server} refused the request", (

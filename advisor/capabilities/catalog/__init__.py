@@ -4,7 +4,7 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from stoker.advisor.capabilities.base import Capability
-from stoker.advisor.capabilities.catalog import data, files, jobs, tuning
+from stoker.advisor.capabilities.catalog import code, data, files, jobs, tuning
 
 CAPABILITIES: tuple[Capability[Any], ...] = (
     *jobs.CAPABILITIES,
@@ -14,4 +14,10 @@ CAPABILITIES: tuple[Capability[Any], ...] = (
     *files.LOOK_UPS,
     # `eval` joins here, since the advisor cannot import the package that scores it.
     *(point.load() for point in entry_points(group="stoker.capabilities")),
+)
+# What a model can call, in the chat and over MCP.
+TOOLS: tuple[Capability[Any], ...] = (
+    *(each for each in CAPABILITIES if each.tool),
+    files.READ_GUIDE,
+    *code.TOOLS,
 )

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from stoker.advisor.capabilities.base import HANDLERS, Arguments, Capability, shown_as
+from stoker.advisor.capabilities.base import HANDLERS, Arguments, Capability, Count, shown_as
 
 _Name = Annotated[str | None, shown_as("NAME")]
 _Number = Annotated[int, Meta(ge=0, le=10**15)]
@@ -59,6 +59,14 @@ class GuidesArguments(Arguments, frozen=True):
     query: Annotated[str, Meta(description="a symptom or a question", extra={"words": "text"})]
 
 
+class GuideArguments(Arguments, frozen=True):
+    id: Annotated[str, Meta(description="a guide's ID, from a plan or a search")]
+
+
+class RunsArguments(Arguments, frozen=True):
+    page: Annotated[Count | None, Meta(description="only this page of 25, the newest first")] = None
+
+
 class ShowArguments(Arguments, frozen=True):
     id: Annotated[str, Meta(description="a saved run's ID, the start of one, or 'last'")]
 
@@ -71,12 +79,21 @@ GUIDES = Capability(
     tool="search_guides",
     is_measurement=False,
 )
+READ_GUIDE = Capability(
+    name="guide",
+    summary="Read one guide.",
+    arguments=GuideArguments,
+    handler=f"{HANDLERS}.guides:read",
+    tool="read_guide",
+    is_measurement=False,
+)
 RUNS = Capability(
     name="runs",
     summary="List the saved runs.",
-    arguments=Arguments,
+    arguments=RunsArguments,
     handler=f"{HANDLERS}.saved_runs:runs",
     tool="list_runs",
+    chat_defaults={"page": 1},
     is_measurement=False,
 )
 SHOW = Capability(

@@ -1,7 +1,9 @@
-"""Searches the guides."""
+"""Searches the guides, or gives one by its ID."""
+
+import difflib
 
 from stoker.advisor.capabilities.base import Context
-from stoker.advisor.capabilities.catalog.files import GuidesArguments
+from stoker.advisor.capabilities.catalog.files import GuideArguments, GuidesArguments
 from stoker.advisor.config import team_guides_folder
 from stoker.advisor.folders import cache_folder
 from stoker.advisor.report.schema import Hit, Report
@@ -17,6 +19,16 @@ NO_HIT = (
 
 class _Cancelled(BaseException):
     """Not an Exception, which search would answer by falling back to words."""
+
+
+def read(arguments: GuideArguments, context: Context) -> Report:
+    guides = {guide.id: guide for guide in load_library(team_guides_folder()).guides}
+    if guide := guides.get(arguments.id.strip(" `")):
+        return Report(
+            command="guides", hits=[Hit(guide=guide.id, title=guide.title, text=guide.text)]
+        )
+    close = ", ".join(difflib.get_close_matches(arguments.id[:100], guides))
+    raise UsageError(f"There is no such guide. Try {close or 'search_guides'}.")
 
 
 def search(arguments: GuidesArguments, context: Context) -> Report:

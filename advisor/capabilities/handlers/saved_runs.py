@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import get_args
 
-from stoker.advisor.capabilities.base import Arguments, Context
-from stoker.advisor.capabilities.catalog.files import ShowArguments
+from stoker.advisor.capabilities.base import Context
+from stoker.advisor.capabilities.catalog.files import RunsArguments, ShowArguments
 from stoker.advisor.capabilities.catalog.tuning import CompareArguments
 from stoker.advisor.report import saved
 from stoker.advisor.report.schema import Change, Comparison, Loader, Report, ScoreChange
@@ -24,15 +24,20 @@ _FIGURES = {
     ),
     "resources": ("busy_cores", "other_programs_cores", "peak_memory_bytes"),
 }
+_PAGE_RUNS = 25
 _SAME_SHARE = 0.03
 _CHANCE_P_VALUE = 0.05
 
 Pair = tuple[CaseScore, CaseScore]
 
 
-def runs(_: Arguments, context: Context) -> Report:
+def runs(arguments: RunsArguments, context: Context) -> Report:
     found, problems = saved.list_runs()
     summary = None if found else "No run is saved yet. Make one: stoker run -- python train.py"
+    pages = math.ceil(len(found) / _PAGE_RUNS)
+    if (page := arguments.page) and found and (pages > 1 or page > 1):
+        summary = f"Page {page} of {pages}, of {counted(len(found), 'run')} in all."
+        found = found[(page - 1) * _PAGE_RUNS : page * _PAGE_RUNS]
     return Report(command="runs", summary=summary, runs=found, gaps=problems)
 
 

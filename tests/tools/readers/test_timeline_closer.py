@@ -2,7 +2,7 @@
 
 import pytest
 
-from stoker.advisor.agent.model.briefing import MAX_REPORT_CHARS, brief_report
+from stoker.advisor.agent.briefing import MAX_REPORT_CHARS, brief_report
 from stoker.advisor.capabilities.base import Context
 from stoker.advisor.capabilities.catalog.files import TRACE
 from stoker.advisor.capabilities.invoke import Call, invoke

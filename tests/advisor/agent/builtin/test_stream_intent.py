@@ -1,8 +1,8 @@
 import pytest
 
+from stoker.advisor.agent.briefing import brief_message
 from stoker.advisor.agent.builtin.intent import measurement_for
 from stoker.advisor.agent.messages import Message, read_attachment
-from stoker.advisor.agent.model.briefing import brief_message
 from stoker.tools.errors import UsageError
 
 URL = "kafka://a:9092,[::1]:9092/clicks"

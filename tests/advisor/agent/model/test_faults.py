@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from stoker.advisor.agent.briefing import _shrink, brief_report
 from stoker.advisor.agent.conversation import Conversation
 from stoker.advisor.agent.events import (
     Notice,
@@ -14,7 +15,6 @@ from stoker.advisor.agent.events import (
     UnsupportedFigures,
 )
 from stoker.advisor.agent.model.advisor import CUT_SHORT
-from stoker.advisor.agent.model.briefing import _shrink, brief_report
 from stoker.advisor.agent.model.guardrails import OVERFLOWED
 from stoker.advisor.agent.transcript import Transcript
 from stoker.advisor.config import load_model_settings
@@ -45,7 +45,7 @@ async def test_a_server_that_cannot_count_tokens_still_answers(user, endpoint):
 
 async def test_a_timeout_is_explained(user, endpoint, monkeypatch):
     endpoint.script = [Reply("Well", stalls=True)] * 3
-    monkeypatch.setattr("stoker.advisor.agent.model.advisor.REQUEST_TIMEOUT_S", 0.5)
+    monkeypatch.setattr("stoker.advisor.agent.model.client.REQUEST_TIMEOUT_S", 0.5)
     await user.say("first")
     assert "did not answer in time" in user.saw(TurnFailed)[0].reason
 

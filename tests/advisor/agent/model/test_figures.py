@@ -38,3 +38,28 @@ def test_code_does_not_hide_a_claim():
 
 def test_a_guides_line_may_end_between_a_figure_and_its_unit():
     assert unsupported_figures("It takes 20 ms.", ["each call takes 20\nms"]) == []
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "It works for 28% of the time, so at best it gets 3.6x as fast.",
+        "Of each step, 86 ms is spent waiting, which leaves 33 ms.",
+        "At 2.46x a step takes 48 ms, which is 59% less.",
+        "That is 1,200 files in 2 hours, or 0.17 a second.",
+    ],
+)
+def test_simple_arithmetic_is_allowed_for(reply):
+    assert unsupported_figures(reply, EVIDENCE) == []
+
+
+def test_fields_carry_their_units():
+    report = '{"epoch_s": 4394.5, "read_bytes_per_s": 52e6, "speedup_interval": [1.91, 2.34]}'
+    report = report.replace("52e6", "52000000")
+    assert unsupported_figures("73 min at 52 MB/s, and 1.9x to 2.3x.", [report]) == []
+
+
+def test_money_is_a_unit():
+    evidence = ["The bucket gives 40 GB/s for 8 hours.", '{"gpu_hour_price": 2.5}']
+    reply = "It costs $40 a TB, R$ 8 or 40 dollars. At $2.50, 8 hours cost $20. Run `echo $1`."
+    assert unsupported_figures(reply, evidence) == ["$40", "R$ 8", "40 dollars"]

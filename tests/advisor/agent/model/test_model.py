@@ -12,7 +12,7 @@ from stoker.advisor.agent.events import (
     UnsupportedFigures,
 )
 from stoker.advisor.agent.model.guardrails import MAX_HISTORY_CHARS, MAX_TOOL_ROUNDS
-from stoker.advisor.capabilities.catalog import CAPABILITIES
+from stoker.advisor.capabilities.catalog import TOOLS
 from support.endpoint import Endpoint, Reply, call
 
 
@@ -23,7 +23,7 @@ async def test_tools_have_flat_schemas_and_go_to_chat_completions(user, endpoint
     assert len(user.saw(ReplyText)) == 2
     assert endpoint.paths == ["/v1/chat/completions"]
     tools = {tool["function"]["name"]: tool["function"] for tool in endpoint.requests[0]["tools"]}
-    assert set(tools) == {capability.tool for capability in CAPABILITIES} - {None}
+    assert set(tools) == {capability.tool for capability in TOOLS}
     assert not any(word in json.dumps(tools) for word in ("$ref", "anyOf"))
     profile = tools["profile_job"]["parameters"]
     assert profile["required"] == ["command"]

@@ -10,7 +10,7 @@ from stoker.advisor.agent.constraints import constraints_of
 from stoker.advisor.agent.messages import Message
 from stoker.advisor.agent.transcript import Transcript
 from stoker.advisor.redaction import redact, redacted
-from stoker.advisor.report.schema import Report
+from stoker.advisor.report.schema import Excerpt, Report
 
 MAX_TEXT_CHARS = 16_000
 # The question before or after a paste, which the model otherwise knows by its report.
@@ -19,8 +19,8 @@ MAX_REPORT_CHARS = 12_000
 MAX_OUTPUT_CHARS = 2_000
 MAX_GUIDE_CHARS = 5_000
 MAX_RECALLED_CHARS = 400
+REJECTED = "Not run: the user rejected this call. Do not try it again unless they ask."
 _MAX_RECALLED_MESSAGES = 12
-_MAX_GUIDES = 3
 _MAX_UNSEEN_REPORTS = 3
 _MAX_LIST_ITEMS = 12
 _MAX_STRING_CHARS = 800
@@ -29,6 +29,7 @@ _FIRST_FIELDS = (
     "id",
     "verdict",
     "summary",
+    "proof",
     "steps",
     "findings",
     "plan",
@@ -36,7 +37,10 @@ _FIRST_FIELDS = (
     "gaps",
     "sources",
 )
-_LEFT_OUT = {"format", "hits", "output_tail", "ruled_out", "timeline", "utilization_timeline"}
+_LEFT_OUT = {"format", "output_tail", "ruled_out", "timeline", "utilization_timeline"}
+# These follow the report, as text.
+_SENT_APART = {"code", "hits"}
+_GUIDE_BLOCK = re.compile(r'<data source="guide [^\n]*">\n.*?\n</data>', re.DOTALL)
 
 
 def brief_message(message: Message, unseen: list[Report]) -> str:
@@ -44,7 +48,7 @@ def brief_message(message: Message, unseen: list[Report]) -> str:
     parts = [_clip_middle(redact(message.text), limit_chars)]
     for attachment in message.attachments:
         text = redact(attachment.text) if attachment.text is not None else "(not read)"
-        if attachment.kind:
+        if attachment.kind and attachment.text is None:
             text = "(Stoker has read this: its report is below)"
         elif attachment.path.is_dir():
             text = "(a folder)"
@@ -78,15 +82,42 @@ def brief_earlier_turns(transcript: Transcript) -> str:
 
 def brief_report(report: Report) -> str:
     fields = msgspec.to_builtins(redacted(report))
-    ordered = {name: fields[name] for name in (*_FIRST_FIELDS, *fields) if fields[name]}
-    parts = [_data("report", json.dumps(_shrink(ordered), ensure_ascii=False)[:MAX_REPORT_CHARS])]
+    ordered = {name: fields[name] for name in (*_FIRST_FIELDS, *fields) if fields.get(name)}
+    shrunk = _shrink({name: each for name, each in ordered.items() if name not in _SENT_APART})
+    if report.runs:  # they come a page at a time
+        shrunk["runs"] = list(map(_shrink, fields["runs"]))
+    parts = [_data("report", json.dumps(shrunk, ensure_ascii=False)[:MAX_REPORT_CHARS])]
+    if report.command == "search":
+        lines = [f"{each.file}:{each.line}: {each.text}" for each in report.code]
+        parts.append(_data("matches", "\n".join(lines)))
+    else:
+        parts += map(brief_code, report.code)
     if report.job and report.job.output_tail:
         parts.append(_data("job output", redact(report.job.output_tail)[-MAX_OUTPUT_CHARS:]))
-    for hit in report.hits[:_MAX_GUIDES]:
-        parts.append(_data(f"guide {hit.guide}", f"# {hit.title}\n{hit.text}"[:MAX_GUIDE_CHARS]))
+    for hit in report.hits[:1]:
+        parts.append(_data(f"guide {hit.guide}", hit.text[:MAX_GUIDE_CHARS]))
+    if others := [f"{hit.guide}: {hit.title}" for hit in report.hits[1:]]:
+        parts.append(_data("other guides, for read_guide", "\n".join(others)))
     if report.command == "guides" and not report.hits:
         parts.append("No guide covers that.")
     return "\n".join(parts)
+
+
+def brief_code(excerpt: Excerpt) -> str:
+    """Returns source without line numbers, so that an edit can copy from it."""
+    lines = f"lines {excerpt.line} to {excerpt.last_line} of {excerpt.file_lines}"
+    return _data(f"code {excerpt.file}, {lines}", excerpt.text)
+
+
+def without_repeated_guides(text: str, sent: set[str]) -> str:
+    """Returns the text without the guides that are in `sent`, to which it adds the others."""
+
+    def once(block: re.Match[str]) -> str:
+        is_repeat = block[0] in sent
+        sent.add(block[0])
+        return block[0].partition("\n")[0] + "\n(sent above)\n</data>" if is_repeat else block[0]
+
+    return _GUIDE_BLOCK.sub(once, text)
 
 
 def _data(source: str, text: str) -> str:
