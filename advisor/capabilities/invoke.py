@@ -39,7 +39,7 @@ class Call:
     def parse(cls, capability: Capability[Any], values: Mapping[str, Any]) -> "Call":
         """Returns a call with a chat's defaults, refusing one that a user could not review."""
         call = cls.unchecked(capability, values)
-        if "-" in getattr(call.arguments, "paths", ()):
+        if "-" in (*getattr(call.arguments, "paths", ()), getattr(call.arguments, "patch", "")):
             raise UsageError("A chat cannot read standard input. Give the path of a file.")
         approval = call.approval or ""
         if len(approval) > MAX_APPROVAL_CHARS:
