@@ -37,7 +37,9 @@ _FIRST_FIELDS = (
     "gaps",
     "sources",
 )
-_LEFT_OUT = {"format", "output_tail", "ruled_out", "timeline", "utilization_timeline"}
+_LEFT_OUT = {"format", "output_tail", "ruled_out", "timeline", "utilization_timeline", "tried_diff"}
+# They are of the user's data, which never goes to a model.
+_LEFT_OUT |= {"baseline_picture", "patched_picture"}
 # These follow the report, as text.
 _SENT_APART = {"code", "hits"}
 _GUIDE_BLOCK = re.compile(r'<data source="guide [^\n]*">\n.*?\n</data>', re.DOTALL)
@@ -82,7 +84,7 @@ def brief_earlier_turns(transcript: Transcript) -> str:
 
 def brief_report(report: Report) -> str:
     fields = msgspec.to_builtins(redacted(report))
-    ordered = {name: fields[name] for name in (*_FIRST_FIELDS, *fields) if fields.get(name)}
+    ordered = {name: fields[name] for name in (*_FIRST_FIELDS, *fields) if fields[name]}
     shrunk = _shrink({name: each for name, each in ordered.items() if name not in _SENT_APART})
     if report.runs:  # they come a page at a time
         shrunk["runs"] = list(map(_shrink, fields["runs"]))

@@ -80,7 +80,7 @@ SMALL_WORDS = (
 )
 _POLITE = r"(?:(?:ok|yes|sim|now|please|can you|could you|go ahead and)\W+)*"
 TUNE = _any_case(
-    rf"{_POLITE}(?:tune|prove|optimi[sz]e|try(?= th)|ajuste|otimize)"
+    rf"{_POLITE}(?:tune|prove|optimi[sz]e|try(?= th)|fix|ajuste|otimize|conserte|corrija)"
     r"(?: (?:it|that|this|them|(?:the|my|that) (?:fix|fixes|plan|job|loader)|isso))?"
     r"(?: works| helps)?(?:\W+(?:please|now|for me))?(?:\W+(?:but|without|mas|sem)\b.*)?\W*"
 )

@@ -6,8 +6,6 @@ from pathlib import Path
 
 from stoker.advisor.agent.events import ApprovalAnswered
 from stoker.advisor.agent.turn import Turn
-from stoker.advisor.capabilities.base import Arguments
-from stoker.advisor.capabilities.catalog.code import ReadArguments, SearchArguments
 from stoker.advisor.config import ModelSettings
 from stoker.advisor.folders import state_folder
 from stoker.advisor.report.schema import Excerpt, Report
@@ -25,14 +23,6 @@ class Sharing:
 
     def code(self) -> UserCode:
         return UserCode(files_named_by(self._turn.transcript.measurements()))
-
-    def folders_read_by(self, arguments: Arguments) -> list[Path]:
-        match arguments:
-            case ReadArguments():
-                return [self.code().folder_of(arguments.path)]
-            case SearchArguments():
-                return [self.code().folder]
-        return []
 
     async def allows(self, folder: Path, *, asks_again: bool = True) -> bool:
         """Returns the user's answer. A no holds for this turn, and unless `asks_again`, for all."""

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -21,6 +22,7 @@ from stoker.advisor.agent.events import (
 from stoker.advisor.folders import state_folder
 from stoker.advisor.judging.fixes import within
 from stoker.advisor.redaction import redacted
+from stoker.advisor.report.saved import has_pending_diff
 from stoker.advisor.report.schema import Report
 from stoker.advisor.report.text import shortened
 from stoker.tools.errors import StokerError, UsageError
@@ -153,6 +155,18 @@ class Transcript:
         advised = [run for run in self.measurements() if run.verdict or run.plan or run.ruled_out]
         return advised[-1] if advised else self.last_measurement()
 
+    def winner(self) -> Report | None:
+        """Returns the best fix of the last turn that proved one, unless one was applied since."""
+        runs: list[Report] = []
+        for event in reversed(self.events):
+            if isinstance(event, UserSaid) and best_fix(runs):
+                break
+            if isinstance(event, ToolFinished):
+                if event.report.command == "apply":
+                    break
+                runs.insert(0, self.constrained(event.report))
+        return best_fix(runs)
+
     def last_topic(self) -> tuple[str, Report] | None:
         """Returns the last message for which guides were found, and that search's report."""
         topic, question = None, ""
@@ -172,6 +186,15 @@ class Transcript:
             if isinstance(event, ToolFinished):
                 reports.insert(0, self.constrained(event.report))
         return reports
+
+
+def best_fix(runs: Sequence[Report]) -> Report | None:
+    """Returns the run with the fastest proven diff for the job that last got one."""
+    fixes = [
+        (run, (run.job.command, run.job.cwd)) for run in runs if run.job and has_pending_diff(run)
+    ]
+    rivals = [run for run, job in fixes if job == fixes[-1][1]]
+    return max(rivals, key=lambda run: run.plan[0].speedup or 0, default=None)
 
 
 def _saved_paths() -> list[Path]:

@@ -72,10 +72,13 @@ def values_from(capability: Capability[Any], parsed: Mapping[str, Any]) -> dict[
 
 def parameters(capability: Capability[Any]) -> dict[str, Any]:
     """Returns a JSON schema without references or unions, which some servers refuse."""
-    (schema,) = msgspec.json.schema_components([capability.arguments])[1].values()
+    components = msgspec.json.schema_components([capability.arguments], ref_template="{name}")[1]
+    schema = components[capability.arguments.__name__]
     properties = {}
     for name, field in schema["properties"].items():
         flat = {**field.pop("anyOf", [{}])[0], **field}
+        if item := components.get(flat.get("items", {}).get("$ref")):
+            flat["items"] = {key: item[key] for key in ("type", "properties", "required")}
         flat["default"] = capability.chat_defaults.get(name, flat.get("default"))
         properties[name] = {
             key: flat[key]

@@ -31,6 +31,20 @@ class Arguments(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A capability's arguments. Fields without a default are positional; the others are options."""
 
 
+class Edit(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    path: str
+    old: Annotated[
+        str, msgspec.Meta(description="exact text that occurs once; empty for a new file")
+    ]
+    new: str
+
+    def path_from(self, cwd: str) -> str:
+        """Returns the full path: from the job's folder, or else as `read_code` takes it."""
+        in_job = os.path.join(full_path(cwd), self.path)
+        is_as_read = os.path.exists(self.path) and not os.path.exists(in_job)
+        return full_path(self.path) if is_as_read else in_job
+
+
 ArgumentsT = TypeVar("ArgumentsT", bound=Arguments)
 
 
@@ -85,6 +99,10 @@ class Capability(Generic[ArgumentsT]):
     chat_defaults: Mapping[str, object] = field(default_factory=dict)
     # Says exactly what would happen. Set on whatever needs the user's approval in a chat.
     approval: Callable[[ArgumentsT], str] | None = None
+    # Its approval holds a diff, and may be that much longer.
+    shows_diff: bool = False
+    # The files or the folder whose source code a call would show to a model.
+    reads: Callable[[ArgumentsT], list[str]] = lambda _: []
     # False for a look-up, which a chat neither draws nor waits for once it is cancelled.
     is_measurement: bool = True
     # On the command line, its job keeps the standard streams and gives the exit status.

@@ -18,6 +18,7 @@ from stoker.tools.errors import StokerError, UsageError
 
 # Nobody can review more than this before approving it.
 MAX_APPROVAL_CHARS = 4000
+MAX_DIFF_APPROVAL_CHARS = 16_000
 POLL_S = 0.05
 
 
@@ -42,11 +43,13 @@ class Call:
         if "-" in (*getattr(call.arguments, "paths", ()), getattr(call.arguments, "patch", "")):
             raise UsageError("A chat cannot read standard input. Give the path of a file.")
         approval = call.approval or ""
-        if len(approval) > MAX_APPROVAL_CHARS:
-            raise UsageError(
-                f"That is too long to review (over {MAX_APPROVAL_CHARS} characters). "
-                "Put the command in a script."
-            )
+        most_chars, step = (
+            (MAX_DIFF_APPROVAL_CHARS, "Make the change smaller.")
+            if capability.shows_diff
+            else (MAX_APPROVAL_CHARS, "Put the command in a script.")
+        )
+        if len(approval) > most_chars:
+            raise UsageError(f"That is too long to review (over {most_chars} characters). {step}")
         if approval and REDACTED in repr(call.arguments):
             raise UsageError(
                 "A secret was removed from that command, so it cannot run as written. Type it "
@@ -72,7 +75,8 @@ class Call:
         for field in msgspec.structs.fields(self.arguments):
             if field.required:
                 value = getattr(self.arguments, field.name)
-                words += value if isinstance(value, list) else [str(value)]
+                values = value if isinstance(value, list) else [str(value)]
+                words += [each for each in values if isinstance(each, str)]
         return _escape(" ".join(words))
 
 

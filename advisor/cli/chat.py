@@ -59,6 +59,8 @@ def ask(
 
 def _report_of(transcript: Transcript) -> Report:
     report = transcript.last_measurement() or Report(command="ask")
+    if report.proof:  # the last attempt need not be the best
+        report = transcript.winner() or report
     replies: list[str] = []
     figures: list[str] = []
     sources: dict[str, Source] = {}

@@ -80,7 +80,10 @@ class Session:
         try:
             if params.name not in _BY_NAME:
                 raise UsageError(f"There is no such tool. The tools are {', '.join(_BY_NAME)}.")
-            call = Call.parse(_BY_NAME[params.name], params.arguments or {})
+            capability, values = _BY_NAME[params.name], params.arguments or {}
+            for name in capability.reads(Call.unchecked(capability, values).arguments):
+                UserCode(self._named_files).locate(name)
+            call = Call.parse(capability, values)
             if isinstance(call.arguments, StopArguments):
                 return await self._wait_or_stop(call.arguments, request)
             if (text := call.approval) and self._approvals:
@@ -110,7 +113,7 @@ class Session:
     def _start(self, call: Call, approved: str | None) -> str:
         if approved:
             self._require_idle()  # another may have started while the user was asked
-        context = Context(approved={approved}, named_files=self._named_files)
+        context = Context(approved={approved or ""}, named_files=self._named_files)
         task_id = secrets.token_hex(4)
         work = self._work[task_id] = _Work(call, Task(call, context))
         work.result = asyncio.create_task(self._follow(work))
@@ -186,8 +189,8 @@ async def serve(approves_all: bool) -> None:
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, end, number)
-    async with stdio_server() as streams:
+    async with stdio_server() as (reading, writing):
         try:
-            await server.run(*streams, server.create_initialization_options())
+            await server.run(reading, writing, server.create_initialization_options())
         finally:
             session.stop_all()

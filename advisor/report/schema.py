@@ -287,6 +287,8 @@ class Report(Struct, frozen=True, kw_only=True):
     ceiling_ms: float | None = None
     tuning: Tuning | None = None
     proof: Proof | None = None
+    # A model's edits, whatever their proof found. Only the plan holds a diff to apply.
+    tried_diff: str | None = None
     predictions: Predictions | None = None
     comparison: Comparison | None = None
     # The first steps past warm-up.

@@ -39,6 +39,7 @@ class ChatApp(App[None]):
         Binding("escape", "cancel", "Cancel"),
         Binding("ctrl+o", "details", "Report"),
         Binding("ctrl+p", "plan", "Plan"),
+        Binding("ctrl+g", "apply", "Apply the best"),
         Binding("ctrl+y", "copy", show=False, priority=True),
         Binding("pageup", "page(-1)", show=False, priority=True),
         Binding("pagedown", "page(1)", show=False, priority=True),
@@ -162,15 +163,22 @@ class ChatApp(App[None]):
         if not planned:
             self._say("There is no plan yet. Measure a job first.")
             return
-        report = planned[-1]
+        winner = self.conversation.transcript.winner() if planned[-1].proof else None
+        report = winner or planned[-1]
+        self.push_screen(PlanScreen(report), lambda wanted: self._apply(report) if wanted else None)
 
-        def on_close(wants_applied: bool | None) -> None:
-            if wants_applied and self.busy:
-                self._say("Still working. Apply it when this turn has ended.")
-            elif wants_applied and report.id:
-                self._turns.apply(report.id)
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "apply" or self.conversation.transcript.winner() is not None
 
-        self.push_screen(PlanScreen(report), on_close)
+    def action_apply(self) -> None:
+        if winner := self.conversation.transcript.winner():
+            self._apply(winner)
+
+    def _apply(self, report: Report) -> None:
+        if self.busy:
+            self._say("Still working. Apply it when this turn has ended.")
+        elif report.id:
+            self._turns.apply(report.id)
 
     def action_copy(self) -> None:
         if isinstance(self.focused, ToolCard) and self.focused.report:
@@ -202,6 +210,7 @@ class ChatApp(App[None]):
         self.call_after_refresh(self._show_status)
 
     def _on_change(self) -> None:
+        self.refresh_bindings()
         self._say("")
         if self._quitting and not self.busy:
             self.exit()

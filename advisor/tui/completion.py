@@ -36,6 +36,7 @@ _KEYS = {
     "Shift+Tab": "Go to the cards. Enter folds one.",
     "Ctrl+O": "Show the whole report, or less of it.",
     "Ctrl+P": "Show the plan, with its diff.",
+    "Ctrl+G": "Apply the best proven patch.",
     "Ctrl+Y": "Copy the last reply or report.",
     "PgUp, PgDn": "Scroll.",
     "Esc, Ctrl+C": "Cancel the turn, and stop its job.",

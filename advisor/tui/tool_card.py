@@ -19,7 +19,7 @@ from stoker.advisor.report.schema import Report, Resources, StepTime
 from stoker.advisor.report.text import printable
 from stoker.advisor.units import counted, duration
 from stoker.advisor.views import brief
-from stoker.advisor.views.blocks import Headline
+from stoker.advisor.views.blocks import Code, Headline
 from stoker.advisor.views.export import report_view
 from stoker.advisor.views.job import BARS
 from stoker.advisor.views.terminal import Folded, draw, spaced
@@ -149,7 +149,7 @@ class ToolCard(VerticalGroup, can_focus=True):
 
 def has_digest(report: Report) -> bool:
     """Returns whether a report has a short form. A list, a comparison or a guide has none."""
-    return bool(report.breakdown or report.plan)
+    return bool(report.breakdown or report.plan or report.tried_diff)
 
 
 def headline(report: Report) -> RenderableType:
@@ -158,7 +158,8 @@ def headline(report: Report) -> RenderableType:
 
 def digest_view(report: Report) -> RenderableType:
     short = Folded(draw([brief.card(report, _CARD_LINES, _LISTED_FIXES)]))
-    return Group(short, *filter(None, [use_view(report)]))
+    tried = report.tried_diff and Folded(draw([Code("", "diff", report.tried_diff)]))
+    return Group(short, *filter(None, [tried, use_view(report)]))
 
 
 def whole_view(report: Report) -> RenderableType:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from stoker.advisor.report.schema import Report
 from stoker.advisor.views import brief, dataset, job, readings, scores, storage, stream, tuning
-from stoker.advisor.views.blocks import Block, ByMedium, Guide, Headline, Notes
+from stoker.advisor.views.blocks import Block, ByMedium, Code, Guide, Headline, Notes
 
 Detail = Literal["brief", "full"]
 
@@ -75,6 +75,8 @@ def _sections(report: Report) -> Iterator[Block]:
         yield from scores.blocks(report.scores)
     if report.sizing:
         yield from storage.sizing_blocks(report.sizing)
+    if report.tried_diff and not report.plan:
+        yield Code("Tried", "diff", report.tried_diff)
     if report.proof:
         yield from tuning.proof_blocks(report.proof, with_trials=not report.tuning)
     if report.tuning:

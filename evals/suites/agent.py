@@ -14,6 +14,7 @@ from stoker.advisor.agent.messages import read_attachments
 from stoker.advisor.agent.model.reply_checks import unsupported_figures
 from stoker.advisor.agent.phrases import language_of
 from stoker.advisor.capabilities.base import Context
+from stoker.advisor.capabilities.catalog.code import PROVE_EDITS
 from stoker.advisor.config import ModelSettings, load_model_settings
 from stoker.evals.suite import (
     DATA,
@@ -27,6 +28,7 @@ from stoker.evals.suite import (
 )
 from stoker.evals.suites import contenders, wording
 from stoker.evals.suites.dialogues import Attempt, Dialogue, Exchange, Response, ScriptedUser
+from stoker.evals.suites.patches import score_patch
 from stoker.knowledge.environment import variables_set
 
 BUNDLED = DATA / "agent" / "cases.jsonl"
@@ -58,11 +60,21 @@ def load(options: Options) -> Suite:
         folders = [os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)]
         search = os.pathsep.join(folders[:: -1 if options.cases else 1])
         with variables_set(PATH=search):
-            return grade(dialogue, list(advisor(dialogue, context)))
+            responses = list(advisor(dialogue, context))
+            talk = grade(dialogue, responses)
+            if not dialogue.fix:
+                return talk
+            patch = score_patch(dialogue, responses, path.parent, scratch, context)
+        return Outcome(
+            checks=talk.checks | patch.checks,
+            figures=talk.figures | patch.figures,
+            transcript=f"{talk.transcript}\n\n--- Patch\n{patch.transcript}",
+        )
 
     cases = [
         Case(each.id, each.split, _fingerprint(each, path.parent), each.quick)
         for each in dialogues.values()
+        if not (each.fix and options.builtin)  # only a model writes edits
     ]
     return contenders.advisors_suite(
         cases, contend, options, with_stoker=_with_stoker, alone=_alone, generic=_generic
@@ -78,7 +90,7 @@ def _fingerprint(dialogue: Dialogue, sources: Path) -> str:
 
 
 def _starts_jobs(dialogue: Dialogue) -> bool:
-    return any({"run", "tune"} & set(turn.measure) for turn in dialogue.turns)
+    return any({"run", "tune", PROVE_EDITS.name} & set(turn.measure) for turn in dialogue.turns)
 
 
 def _with_stoker(
@@ -154,7 +166,8 @@ def _needless_measurements(exchange: Exchange, response: Response) -> Iterator[s
     for attempt in response.attempts:
         if not attempt.on_target or attempt.command not in (*exchange.measure, *exchange.may):
             yield attempt.title
-    repeats = Counter(attempt.title for attempt in response.attempts if attempt.ran)
+    # Attempts at a fix share a title.
+    repeats = Counter(a.title for a in response.attempts if a.ran and a.command != PROVE_EDITS.name)
     yield from (f"{title}, {count} times" for title, count in repeats.items() if count > 1)
 
 

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from braceexpand import braceexpand
-from msgspec import Struct, field, structs
+from msgspec import UNSET, Struct, UnsetType, field, structs
 
 from stoker.advisor.agent import events
 from stoker.advisor.agent.conversation import Conversation
@@ -52,6 +52,16 @@ class Exchange(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             wording.check_pattern(pattern)
 
 
+class Fix(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What the patch that a conversation ends with must achieve."""
+
+    # It prints one line of JSON with its `step_ms`, and a checksum for each batch as `samples`.
+    command: str
+    least_speedup: float = 1.5
+    # Files that the patch may not change, such as the one that takes those figures.
+    keep: list[str] = []
+
+
 class Dialogue(CaseLine, frozen=True, kw_only=True):
     """One case of the agent suite."""
 
@@ -64,6 +74,8 @@ class Dialogue(CaseLine, frozen=True, kw_only=True):
     language: str | None = None
     split: Split = "tuning"
     quick: bool = False
+    # Unset and not None, which would count in the other cases' fingerprints.
+    fix: Fix | UnsetType = UNSET
 
     def __post_init__(self) -> None:
         if not self.turns:

@@ -1,15 +1,21 @@
 """`stoker eval agent`. The scripted endpoint tests the scoring, and says nothing of quality."""
 
 import json
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
+from stoker.advisor.agent.events import ToolFinished
 from stoker.advisor.capabilities.base import Context
 from stoker.advisor.capabilities.invoke import Call, invoke
+from stoker.advisor.proving.diffs import make_diff
+from stoker.advisor.report.schema import Job, PlanItem, Report
 from stoker.evals.capability import EVAL
-from stoker.evals.suites.agent import grade
-from stoker.evals.suites.dialogues import Dialogue, Exchange, Response
+from stoker.evals.suites.agent import BUNDLED, grade
+from stoker.evals.suites.dialogues import Dialogue, Exchange, Fix, Response
+from stoker.evals.suites.patches import score_patch
 from stoker.tools.errors import StokerError
 from support.endpoint import Endpoint, Reply, call
 
@@ -162,3 +168,58 @@ def test_the_built_in_advisor_passes_the_quick_cases_with_live_tools():
     report = evaluate(builtin=True, quick=True, threshold=1)
 
     assert not report.failures, [case.transcript for case in report.scores.cases]
+
+
+def edit(*pairs):
+    edits = [{"path": "data.py", "old": old, "new": new} for old, new in pairs]
+    return call("prove_edits", command="python train.py", edits=edits)
+
+
+@pytest.mark.long
+@pytest.mark.alone
+def test_a_model_learns_from_a_failed_proof_and_its_patch_is_scored(monkeypatch):
+    [case] = [line for line in BUNDLED.read_text().splitlines() if "changed-in-place" in line]
+    Path("cases.jsonl").write_text(case)
+    shutil.copytree(BUNDLED.parent, ".", ignore=lambda *_: ["cases.jsonl"], dirs_exist_ok=True)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
+    cached = ("def design_filter", "import functools\n@functools.cache\ndef design_filter")
+    copied = ("design_filter(4096)", "design_filter(4096).copy()")
+    script = [call("read_code", path="data.py"), edit(cached), edit(cached, copied), "Proven."]
+    with Endpoint(*script, "The model alone says this.") as endpoint:
+        monkeypatch.setenv("OPENAI_BASE_URL", endpoint.url)
+        scores = evaluate(cases="cases.jsonl").scores
+    _, wrong, right = [
+        m["content"] for m in endpoint.requests[3]["messages"] if m["role"] == "tool"
+    ]
+    assert '"result": "changes_data"' in wrong
+    assert '"first_difference": {"step": 7' in wrong
+    assert '"result": "improved"' in right
+    assert not failed(scores), scores.cases[0].transcript
+    assert scores.cases[0].checks["same_checksum"]
+    assert not any(cases[0].checks["gain"] for cases in scores.baselines.values())
+
+
+@pytest.mark.parametrize(
+    ("new", "checks"),
+    [
+        ("MS, SUM = 2, 5", {"gain": True, "same_checksum": True}),
+        ("MS, SUM = 2, 5.01", {"gain": True, "same_checksum": False}),
+        ("MS, SUM = 9, 5", {"gain": False, "same_checksum": True}),
+        ("raise SystemExit(1)", {"gain": False}),
+    ],
+)
+def test_a_patch_is_scored_by_the_jobs_own_figures_and_not_by_its_proof(new, checks, tmp_path):
+    old = "MS, SUM = 10, 5"
+    text = f"""{old}\nprint('{{"wait_share": 0, "step_ms": %s, "samples": [%s]}}' % (MS, SUM))\n"""
+    Path("job.txt").write_text(text)
+    diff = make_diff("job.py", text, text.replace(old, new))
+    report = Report(
+        command="prove",
+        id="1",
+        job=Job(command=["job"], cwd=".", seconds=1, ended_by="limit"),
+        plan=[PlanItem(action="", basis="measured", speedup=9, diff=diff)],
+    )
+    fix = Fix(command=f"{sys.executable} -S job.py")
+    case = Dialogue(id="a", turns=[Exchange(say="a")], files={"job.py": "job.txt"}, fix=fix)
+    responses = [Response(shown=[ToolFinished(report, True, True)])]
+    assert score_patch(case, responses, tmp_path, tmp_path / "work", Context()).checks == checks

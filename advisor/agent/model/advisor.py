@@ -209,8 +209,8 @@ async def _use(
         if MALFORMED in values:
             raise UsageError(f"The arguments for {capability.tool} were not a JSON object.")
         # Before the call is checked, as what is wrong with an edit tells something of its file.
-        for folder in sharing.folders_read_by(Call.unchecked(capability, values).arguments):
-            if not await sharing.allows(folder):
+        for name in capability.reads(Call.unchecked(capability, values).arguments):
+            if not await sharing.allows(sharing.code().folder_of(name)):
                 return _NOT_SHARED
         call = Call.parse(capability, values)
     except UsageError as error:

@@ -151,6 +151,7 @@ APPLY = Capability(
     handler=f"{HANDLERS}.proving:apply",
     tool="apply_fix",
     approval=_describe_apply,
+    shows_diff=True,
 )
 COMPARE = Capability(
     name="compare",

@@ -1,12 +1,15 @@
-"""`read_code` and `search_code`: a model's view of the user's source."""
+"""`read_code`, `search_code` and `prove_edits`: a model's work on the user's source."""
 
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from stoker.advisor.capabilities.base import Context
-from stoker.advisor.capabilities.catalog.code import ReadArguments, SearchArguments
+from msgspec.structs import replace
+
+from stoker.advisor.capabilities.base import Context, NewRun
+from stoker.advisor.capabilities.catalog.code import EditsArguments, ReadArguments, SearchArguments
+from stoker.advisor.capabilities.edits import change_of
 from stoker.advisor.report.schema import Excerpt, Report
 from stoker.advisor.report.text import first_few, shortened
 from stoker.advisor.units import counted
@@ -51,6 +54,15 @@ def search(arguments: SearchArguments, context: Context) -> Report:
     found = found[:MAX_MATCHES]
     summary = f"Found {counted(len(found), 'line')} in source and configuration files."
     return Report(command="search", summary=summary, code=found, gaps=gaps)
+
+
+def prove_edits(arguments: EditsArguments, context: Context) -> NewRun:
+    from stoker.advisor.capabilities.handlers.proving import proven  # a look-up needs no prover
+
+    change, diff = change_of(arguments.edits, arguments.cwd)
+    names = ", ".join(path.name for path in change.files)
+    run = proven(change, f"Apply the edits to {names}.", arguments, context)
+    return NewRun(replace(run.report, tried_diff=diff), run.evidence)
 
 
 def _matches(code: UserCode, path: Path, wanted: str) -> Iterator[Excerpt]:

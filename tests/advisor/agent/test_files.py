@@ -106,7 +106,7 @@ def run(name):
     return Report(command="run", id=name, verdict="input", job=job, steps=steps)
 
 
-@pytest.mark.parametrize("text", ["tune it", "ok, prove it!", "try the fix please"])
+@pytest.mark.parametrize("text", ["tune it", "fix it", "ok, prove it!", "try the fix please"])
 async def test_tuning_is_offered_after_a_run(user, text):
     assert "need its command" in await user.say(text)
     user.conversation.transcript.add(ToolFinished(run("1"), True, True))

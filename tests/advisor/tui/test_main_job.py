@@ -19,11 +19,15 @@ async def test_with_a_model_and_then_continued(open_chat, endpoint):
         await chat.approval()
         await chat.shows("• Run: python train.py")
         await chat.press("y")
+        await chat.shows("• Send source code from")
+        await chat.approval()
+        await chat.press("y")
         await chat.idle()
         report = chat.app.conversation.transcript.last_measurement()
         texts = [report.summary[:40], "Approved. Run:", "It waits ", "or your messages: 977x "]
         await chat.shows(*texts)
     assert report.verdict == "input"
+    assert "def __len__(self): return 80" in endpoint.sent("tool")[0]
     assert '<data source="job output">\nfinished training' in endpoint.sent("tool")[0]
 
     async with open_chat(TALL, continue_last=True) as chat:
