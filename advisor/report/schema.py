@@ -201,6 +201,19 @@ class Hit(Struct, frozen=True, kw_only=True):
     text: str
 
 
+class Excerpt(Struct, frozen=True, kw_only=True):
+    """Lines of the user's code, for a model to read."""
+
+    file: str
+    line: int
+    text: str
+    file_lines: int
+
+    @property
+    def last_line(self) -> int:
+        return self.line + self.text.count("\n")
+
+
 class SavedRun(Struct, frozen=True, kw_only=True):
     id: str
     created: str
@@ -286,6 +299,8 @@ class Report(Struct, frozen=True, kw_only=True):
     ceiling_ms: float | None = None
     tuning: Tuning | None = None
     proof: Proof | None = None
+    # A model's edits, whatever their proof found. Only the plan holds a diff to apply.
+    tried_diff: str | None = None
     predictions: Predictions | None = None
     comparison: Comparison | None = None
     # The first steps past warm-up.
@@ -309,6 +324,7 @@ class Report(Struct, frozen=True, kw_only=True):
     stream: Stream | None = None
     scores: Scores | None = None
     hits: list[Hit] = []
+    code: list[Excerpt] = []
     runs: list[SavedRun] = []
     sources: list[Source] = []
     answer: str | None = None

@@ -16,7 +16,7 @@ from stoker.advisor.views import (
     stream,
     tuning,
 )
-from stoker.advisor.views.blocks import Block, ByMedium, Fields, Guide, Headline, Notes
+from stoker.advisor.views.blocks import Block, ByMedium, Code, Fields, Guide, Headline, Notes
 
 Detail = Literal["brief", "full"]
 
@@ -92,6 +92,8 @@ def _sections(report: Report) -> Iterator[Block]:
         yield from scores.blocks(report.scores)
     if report.sizing:
         yield from storage.sizing_blocks(report.sizing)
+    if report.tried_diff and not report.plan:
+        yield Code("Tried", "diff", report.tried_diff)
     if report.proof:
         yield from tuning.proof_blocks(report.proof, with_trials=not report.tuning)
     if report.tuning:
