@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from stoker.advisor.proving import chance
 from stoker.advisor.proving.change import Change
 from stoker.advisor.proving.launcher import Launcher
-from stoker.advisor.proving.same_data import Comparison, counterpart, describe
+from stoker.advisor.proving.same_data import Comparison, counterpart, describe, size_of
 from stoker.advisor.report.tuning import DataVerdict, Difference, Variation
 from stoker.tools.evidence.step_logs import Field
 from stoker.tools.trials.logged_launch import LaunchLog
@@ -71,7 +71,13 @@ class _Sides:
     @property
     def is_plain(self) -> bool:
         """Whether the first difference is neither of other draws nor of another order."""
-        return chance.have_same_draws(self.baseline, self.patched) and not self.may_be_reordered
+        has_same_draws = chance.have_same_draws(self.baseline, self.patched)
+        return has_same_draws and self.has_same_workers and not self.may_be_reordered
+
+    @property
+    def has_same_workers(self) -> bool:
+        logs = (self.baseline, self.patched)
+        return len({each.workers for log in logs for each in log.first_rank.epochs.values()}) < 2
 
     @property
     def may_be_reordered(self) -> bool:
@@ -87,8 +93,7 @@ class _Sides:
             for each in old.fields
             if len(set(each.digests)) > 1 or each is mismatch.baseline
         ]
-        size = describe(mismatch, self.baseline, self.patched).size
-        is_large = size is None or size > _REORDERED_SIZE
+        is_large = size_of(mismatch.baseline, mismatch.patched) > _REORDERED_SIZE
         return all(moved) and is_large and (self._change.may_reorder or not has_same_indices)
 
     def conclude(
@@ -177,11 +182,10 @@ def _has_other_order(sides: _Sides, fields: Sequence[Field], change: Change) -> 
         return False
     logs = (sides.baseline, sides.patched)
     ranks = [log.first_rank for log in logs]
-    workers = {each.workers for rank in ranks for each in rank.epochs.values()}
     has_indices = all(rank.jump_shares for rank in ranks)
     before, after = (chance.mixing(chance.samples_of(log, varying)) for log in logs)
     if change.may_reorder or (
-        len(workers) > 1 and not has_indices and (before is None or not before[0])
+        not sides.has_same_workers and not has_indices and (before is None or not before[0])
     ):
         return True  # a stream's workers take turns
     return has_indices if before is None or after is None else chance.mixes_as_well(before, after)

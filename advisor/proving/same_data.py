@@ -51,6 +51,15 @@ def rows_apart(first: Field, second: Field) -> list[int]:
     return [int(row) for row in np.flatnonzero(differ)]
 
 
+def size_of(first: Field, second: Field) -> float:
+    """Returns how far apart the first differing sample is, as a share of its norm."""
+    if first.shape != second.shape or len(first.digests) != len(second.digests):
+        return 1
+    row = rows_apart(first, second)[0]
+    before, after = (sketches(each)[row : row + 1] for each in (first, second))
+    return float(distances(before, after)[0] / (before[0, NORM] or after[0, NORM] or 1))
+
+
 def counterpart(field: Field, step: Step) -> Field | None:
     """Returns the other side's tensor at the same place in the computation."""
     found = next((each for each in step.fields if each.key == field.key), None)
@@ -117,11 +126,10 @@ def describe(mismatch: Mismatch, baseline: LaunchLog, patched: LaunchLog) -> Dif
     rows = rows_apart(old, new) if old and new else []
     size = None
     pictures: list[bytes | None] = [None, None]
-    if old and new and old.shape == new.shape:
+    if old and new and (old.shape, len(old.digests)) == (new.shape, len(new.digests)):
         row = rows[0]
         before, after = (sketches(each)[row : row + 1] for each in (old, new))
-        norm = before[0, NORM] or after[0, NORM] or 1
-        size = float(f"{distances(before, after)[0] / norm:.2g}")
+        size = float(f"{size_of(old, new):.2g}")
         detail = (
             f"{len(rows)} of {counted(len(old.digests), 'sample')} in `{old.name}` "
             f"{'differ' if rows[1:] else 'differs'}, {'the first ' * bool(rows[1:])}by about "

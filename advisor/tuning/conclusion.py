@@ -9,7 +9,7 @@ from stoker.advisor.diagnosis.libraries.dataloader import PERSISTENCE_RISK
 from stoker.advisor.diagnosis.profile import JobProfile
 from stoker.advisor.judging.fixes import Need, worker_needs
 from stoker.advisor.proving.conclusion import load_gaps, proven_item, summary_of
-from stoker.advisor.report.schema import PlanItem, Report
+from stoker.advisor.report.schema import Finding, PlanItem, Report
 from stoker.advisor.report.text import place
 from stoker.advisor.report.tuning import Tuning
 from stoker.advisor.tuning.search import CEILING_SHARE
@@ -31,12 +31,6 @@ def conclude(
         report = replace(report, plan=found.changed_report.plan if found.changed_report else [])
     if proof and proof.first_epoch_speedup:  # the diagnosis is of the first epoch
         report = replace(report, predictions=None, plan=[])
-    evidence = [*(found.best.evidence if found.best else []), *found.evidence]
-    if guilty := next((each for each in report.findings if each.location), None):
-        explained = replace(guilty, evidence=[*evidence, *guilty.evidence])
-        report = replace(
-            report, findings=[explained if f is guilty else f for f in report.findings]
-        )
     tuning = replace(
         tuning,
         result=found.result,
@@ -56,9 +50,26 @@ def conclude(
         ceiling_ms=in_ms(ceiling_s),
         tuning=_with_trials_figures(tuning, search) if search else tuning,
         proof=proof,
+        findings=_explained(report, found),
         plan=list(_plan(report.plan, found, command)),
         gaps=[*load_gaps(found.trials, job.cores.for_job), *_gaps(found), *report.gaps],
     )
+
+
+def _explained(report: Report, found: TuningResult) -> list[Finding]:
+    """Returns the findings, with the study's evidence on the code's own fault.
+
+    Where a rewrite mends that fault, it comes first, and says why its line is slow.
+    """
+    reasons = found.best.evidence if found.best else []
+    loaders = [loader.location for loader in report.loaders]
+    guilty = next((f for f in report.findings if f.location and f.location not in loaders), None)
+    if guilty is None:
+        return report.findings
+    summary, *evidence = [*reasons, guilty.summary, *found.evidence, *guilty.evidence]
+    explained = replace(guilty, summary=summary, evidence=evidence)
+    findings = [explained if each is guilty else each for each in report.findings]
+    return sorted(findings, key=lambda f: not (f.is_urgent or (reasons and f is explained)))
 
 
 def _with_trials_figures(tuning: Tuning, search: SettingsSearch) -> Tuning:
@@ -87,8 +98,7 @@ def _summary(found: TuningResult, job: JobProfile) -> str:
 def _plan(advice: list[PlanItem], found: TuningResult, command: Command) -> Iterator[PlanItem]:
     best, search = found.best, found.settings
     if best and found.proof and found.result == "improved":
-        item = replace(best.item, action=" ".join([best.item.action, *best.evidence[:1]]))
-        yield proven_item(item, best.change, found.proof, command)
+        yield proven_item(best.item, best.change, found.proof, command)
         yield from filter(None, [found.further])
     elif best and found.rough_speedup:
         has_command = best.change.words or best.change.variables

@@ -36,9 +36,9 @@ _LEAST_PATIENCE_S = 15
 # Settings change no code, and a trial has read their samples, so less of an epoch is compared.
 _SETTINGS_EPOCH_S = 5
 _MAX_REWRITES, _MAX_TRIES = 4, 4
-_LEAST_LOSS_SHARE = 0.12
-# In the launches that compare the data, whose times are rough.
-_LEAST_ROUGH_GAIN = 1.08
+# For the first rewrite and for each further one, which must be worth a longer patch. The gain is
+# that in the launches which compare the data, whose times are rough.
+_LEAST_LOSS_SHARES, _LEAST_ROUGH_GAINS = (0.1, 0.2), (1.08, 1.2)
 _WORTH_MORE_CORES = 1.4
 
 
@@ -158,7 +158,7 @@ class Tuner:
                     or (check.difference and check.difference.detail)
                     or "It draws other random numbers."
                 )
-            elif speedup < _LEAST_ROUGH_GAIN * (found.rough_speedup or 1):
+            elif speedup < _LEAST_ROUGH_GAINS[bool(self._kept)] * (found.rough_speedup or 1):
                 why = "It keeps the data, and gains too little."
             else:
                 self._keep(proposal, speedup)
@@ -185,13 +185,14 @@ class Tuner:
         is_debugging = any(each.cause == Cause.DEBUG_MODE for each in report.findings)
         return (
             is_debugging
-            or self._job.losses["input"] + self._job.losses["host"] >= _LEAST_LOSS_SHARE
+            or self._job.losses["input"] + self._job.losses["host"]
+            >= _LEAST_LOSS_SHARES[bool(self._kept)]
         )
 
     @property
     def _may_gain_by_settings(self) -> bool:
         has_loader = self._job.ranks and self._job.has_every_rank and self._job.pipeline
-        is_starved = self._is_held_back and self._job.losses["input"] >= _LEAST_LOSS_SHARE
+        is_starved = self._is_held_back and self._job.losses["input"] >= _LEAST_LOSS_SHARES[1]
         return bool(has_loader) and (not self._kept or (is_starved and self._has_spare_time))
 
     @property

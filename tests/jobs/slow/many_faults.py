@@ -1,6 +1,5 @@
-"""One data set with many faults, each in a function of its own and each about as costly."""
+"""A data set with many faults. Its argument names those to use; with none, it writes its files."""
 
-import gc
 import io
 import json
 import random
@@ -75,9 +74,9 @@ class Samples(torch.utils.data.Dataset):
         return sum(self.gain * n % 5 for n in range(20000)) % 8 * np.ones(8)
 
     def __getitem__(self, index):
-        parts = [getattr(self, name)(index) for name in sys.argv[1].split(",") if name != "label"]
-        values = np.concatenate([np.asarray(each, np.float32) for each in parts])
-        return values, self.label(index) if "label" in sys.argv[1] else 0
+        parts = [getattr(self, name)(index) for name in sys.argv[1].split(",")]
+        values = np.concatenate([np.asarray(each, np.float32).ravel() for each in parts])
+        return values, index % 7
 
 
 def main():
@@ -88,8 +87,6 @@ def main():
         for values, labels in torch.utils.data.DataLoader(data, 4, shuffle=True):
             time.sleep(0.004)
             torch.nn.functional.cross_entropy(model(values), labels).backward()
-            if "tidy" in sys.argv:
-                gc.collect()
 
 
 if __name__ == "__main__":

@@ -1,0 +1,171 @@
+"""The verdict on a change's data, from real launches of small jobs."""
+
+import sys
+from contextlib import contextmanager
+
+import pytest
+
+from stoker.advisor.proving.change import Change
+from stoker.advisor.proving.launcher import TrialLimits
+from stoker.advisor.proving.prover import Prover
+from stoker.tools.job.command import Command
+from stoker.tools.trials.sandbox import Sandbox
+from support import jobs
+
+pytestmark = pytest.mark.long
+
+AUGMENTED = (jobs.JOBS / "slow" / "augmented.py").read_text()
+FLIP = "        if random.random() < 0.5:\n            image = image.flip(-1)\n"
+JITTER = "        image = image * random.uniform(0.8, 1.2)\n"
+WORKERS = ("shuffle=True", "shuffle=True, num_workers=2, persistent_workers=True")
+MODEL_CALL = "            scores = model(batch)\n"
+BATCHED = '            batch["image"] *= torch.empty({}, 1, 1, 1).uniform_({})\n' + MODEL_CALL
+RARE = (JITTER, JITTER + "        image[2, 9, 9] += index == 77\n")
+CACHED = ("    def __getitem__", "    @__import__('functools').cache\n    def __getitem__")
+
+
+@contextmanager
+def checker(factory, source):
+    folder = factory.mktemp("job")
+    (folder / "train.py").write_text(source)
+    command = Command([sys.executable, "train.py"], folder)
+    sandbox = Sandbox.choose(command, None, False, factory.mktemp("scratch"))
+    prover = Prover(sandbox, TrialLimits(900))
+
+    def check(*edits):
+        text = source
+        for old, new in edits:
+            assert old in text
+            text = text.replace(old, new)
+        return prover.check(Change("patched", {folder / "train.py": text.encode()}))
+
+    check.prover = prover
+    yield check
+
+
+@pytest.fixture(scope="module")
+def augmented(tmp_path_factory):
+    with checker(tmp_path_factory, AUGMENTED) as check:
+        yield check
+
+
+@pytest.mark.parametrize(
+    ("edits", "verdict", "differs_by"),
+    [
+        (
+            [(', "spare": index', ""), ('(scores.argmax(1) == batch["spare"]).sum()', "")],
+            "identical",
+            [],
+        ),
+        (
+            [
+                (".float() / 255", ".float()"),
+                ('batch["image"].flat', '(batch["image"] / 255).flat'),
+            ],
+            "equivalent",
+            ["rounding"],
+        ),
+        ([WORKERS], "equivalent", ["draws"]),
+        (
+            [(JITTER, ""), (MODEL_CALL, BATCHED.format('len(batch["label"])', "0.8, 1.2"))],
+            "equivalent",
+            ["distribution"],
+        ),
+    ],
+    ids=["an unused field", "work moved into the model", "workers", "other draws"],
+)
+def test_a_right_change_keeps_the_data(edits, verdict, differs_by, augmented):
+    found = augmented(*edits)
+
+    assert (found.verdict, found.differs_by, found.steps) == (verdict, differs_by, 84), found.reason
+
+
+@pytest.mark.parametrize(
+    ("edits", "why"),
+    [
+        ([(".float() / 255", ".half().div(255).float()")], "by about 0.0"),
+        ([RARE], "1 of 8 samples"),
+        ([RARE, WORKERS], "1 of 8 samples"),
+        ([("index % 3 / 2", "1.0")], "batch['weight']"),
+        ([CACHED], "It repeats a sample of step"),
+        ([("shuffle=True", "shuffle=False")], "shuffled far less"),
+        ([("shuffle=True", "shuffle=True, drop_last=True")], "batch['"),
+        (
+            [("        for batch", "        torch.manual_seed(1)\n        for batch")],
+            "Whole batches",
+        ),
+        (
+            [("True)", "True, num_workers=2, worker_init_fn=lambda _: random.seed(0))")],
+            "the same random numbers",
+        ),
+        (
+            [(JITTER, ""), (MODEL_CALL, BATCHED.format('len(batch["label"])', "0.9, 1.1"))],
+            "more than the job's own random draws",
+        ),
+        (
+            [(JITTER, ""), (MODEL_CALL, BATCHED.format(1, "0.8, 1.2"))],
+            "more than the job's own random draws",
+        ),
+    ],
+    ids=[
+        "float16",
+        "one value that the model does not read",
+        "that value under other draws",
+        "weights",
+        "a frozen augmentation",
+        "no shuffle",
+        "the last batch",
+        "one shuffle for all epochs",
+        "workers with one seed",
+        "a weaker augmentation",
+        "one draw for a batch",
+    ],
+)
+def test_a_wrong_change_is_different(edits, why, augmented):
+    found = augmented(*edits)
+
+    assert found.verdict == "different"
+    assert why in f"{found.reason} {found.difference.detail}"
+
+
+def test_what_is_random_whatever_the_seed_is_learned_from_the_baseline(tmp_path_factory):
+    source = AUGMENTED.replace("random.uniform", "random.SystemRandom().uniform")
+    with checker(tmp_path_factory, source) as check:
+        same, other = check((', "spare": index', ', "spare": 0')), check(("% 10", "% 9"))
+
+    assert (same.verdict, same.differs_by) == ("equivalent", ["distribution"])
+    assert (other.verdict, other.difference.field) == ("different", "batch['label']")
+
+
+def test_a_long_epoch_is_cut_and_its_samples_are_drawn_again(tmp_path_factory):
+    source = AUGMENTED.replace("return COUNT", "return 400_003").replace(
+        "[index]", "[index % COUNT]"
+    )
+    with checker(tmp_path_factory, source) as check:
+        check.prover.launcher.shorten_epochs(0.5)
+        frozen, shorter = check(CACHED), check(("True)", "True, drop_last=True)"))
+
+    cut = check.prover.launcher.cut_after[0]
+    assert (frozen.verdict, frozen.difference.step) == ("different", cut + 1)
+    assert shorter.reason == "An epoch has 50000 batches, not 50001."
+
+
+NO_LOADER = """\
+import torch
+weights = torch.zeros(4, requires_grad=True)
+rows, targets = torch.arange(800.0).reshape(200, 4), torch.arange(200.0)
+for epoch in range(2):
+    order = torch.randperm(200)
+    for chosen in order.split(4):
+        (rows[chosen] @ weights - targets[chosen]).square().mean().backward()
+"""
+
+
+def test_another_shuffle_is_told_from_a_worse_one_without_a_loader_or_a_module(tmp_path_factory):
+    blocks = "(torch.randperm(50)[:, None] * 4 + torch.arange(4)).flatten()"
+    with checker(tmp_path_factory, NO_LOADER) as check:
+        other = check(("torch.randperm(200)", "torch.rand(200).argsort()"))
+        worse = check(("torch.randperm(200)", blocks))
+
+    assert (other.verdict, other.differs_by) == ("equivalent", ["order"])
+    assert worse.verdict in ("different", "unknown")
