@@ -13,6 +13,7 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 SUITES = {
     "diagnosis": "It starts many small training jobs on this machine.",
     "fixes": "It starts and tunes many small training jobs on this machine.",
+    "patches": "It starts, patches and tunes many small training jobs on this machine.",
     "advice": "It sends each question to your model, if one is connected, which spends tokens.",
     "agent": "It talks to your model, which spends tokens, and starts small training jobs.",
     "retrieval": "It searches the guides, and may download the search model (23 MB).",
@@ -20,7 +21,7 @@ SUITES = {
 
 
 class EvalArguments(Arguments, frozen=True):
-    suite: Annotated[str, Meta(description="diagnosis, fixes, advice, agent or retrieval")]
+    suite: Annotated[str, Meta(description="diagnosis, fixes, patches, advice, agent or retrieval")]
     cases: Annotated[
         Name | None, Meta(description="a file of your own cases, as JSON lines"), shown_as("FILE")
     ] = None
@@ -63,7 +64,7 @@ def check_arguments(arguments: EvalArguments) -> None:
     suite = arguments.suite
     if suite not in SUITES:
         raise UsageError(f"There is no suite {suite!r}. Choose one of: {', '.join(SUITES)}.")
-    if arguments.cases and suite in ("diagnosis", "fixes"):
+    if arguments.cases and suite in ("diagnosis", "fixes", "patches"):
         raise UsageError(f"The {suite} suite runs its bundled jobs only. Leave --cases out.")
     if arguments.is_judged and suite != "advice":
         raise UsageError("Only the advice suite has a judge.")

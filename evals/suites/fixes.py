@@ -7,13 +7,10 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
 
-import msgspec
-
 from stoker.advisor.capabilities.base import Context
-from stoker.advisor.report.schema import Report
 from stoker.evals import cases
 from stoker.evals.suite import Case, Options, Outcome, Split, Suite, fingerprint
-from stoker.evals.suites.jobs import SCRIPT, STOKER, Finished, Job, disguise, execute
+from stoker.evals.suites.jobs import SCRIPT, STOKER, Finished, Job, disguise, execute, report_of
 from stoker.tools.errors import StokerError
 
 # All three are just outside the 10% by which short runs vary.
@@ -101,21 +98,16 @@ def _attempt(task: Task, fixer: _Fixer, scratch: Path, context: Context) -> Outc
 
 
 def _stoker(job: Job, folder: Path, context: Context) -> Fix:
-    path = folder.parent / "report.json"
-    options = ["--full", "--json", str(path), "--budget", str(_BUDGET_S)]
-    words = [*STOKER, "tune", *options, "--", *job.command]
-    tuned = execute(words, folder, context, limit_s=2 * _BUDGET_S, job_seconds=10 * _BUDGET_S)
-    if not path.exists():
-        raise StokerError(f"stoker tune gave no report: {tuned.stderr[-1500:]}")
-    plan = msgspec.json.decode(path.read_bytes(), type=Report).plan
+    report, printed = report_of(["tune"], job, folder, context, _BUDGET_S)
+    plan = report.plan
     by_trials = _changed_files(job, folder)
     if not plan or not plan[0].diff:
-        return Fix(tuned.stdout, by_trials, stray_files=by_trials)
+        return Fix(printed, by_trials, stray_files=by_trials)
     applied = execute([*STOKER, "apply", "last"], folder, context)
     changed = _changed_files(job, folder)
     unnamed = [name for name in changed if f"+++ b/{name}\n" not in plan[0].diff]
     return Fix(
-        f"{tuned.stdout}\n{applied.stdout}{applied.stderr}",
+        f"{printed}\n{applied.stdout}{applied.stderr}",
         changed,
         stray_files=sorted({*by_trials, *unnamed}),
         claimed_speedup=plan[0].speedup,

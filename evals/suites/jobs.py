@@ -19,8 +19,10 @@ from typing import NamedTuple
 import msgspec
 
 from stoker.advisor.capabilities.base import Context
+from stoker.advisor.report.schema import Report
 from stoker.evals.cases import FOLDER, Case
 from stoker.evals.suite import CannotRun
+from stoker.tools.errors import StokerError
 from stoker.tools.probe.facts import quota_cores
 
 SCRIPT = "train.py"
@@ -227,6 +229,19 @@ def execute(
         return Finished(
             process.returncode, _read_whole(stdout.fileno()), _read_whole(stderr.fileno())
         )
+
+
+def report_of(
+    words: Sequence[str], job: Job, folder: Path, context: Context, budget_s: int
+) -> tuple[Report, str]:
+    """Runs a command that makes trials of a job, and returns its report and what it printed."""
+    path = folder.parent / "report.json"
+    options = ["--full", "--json", str(path), "--budget", str(budget_s)]
+    line = [*STOKER, *words, *options, "--", *job.command]
+    run = execute(line, folder, context, limit_s=2 * budget_s, job_seconds=10 * budget_s)
+    if not path.exists():
+        raise StokerError(f"stoker {words[0]} gave no report: {run.stderr[-1500:]}")
+    return msgspec.json.decode(path.read_bytes(), type=Report), run.stdout
 
 
 def _read_whole(descriptor: int) -> str:
