@@ -25,10 +25,29 @@ def shown_as(metavar: str) -> msgspec.Meta:
 HANDLERS = "stoker.advisor.capabilities.handlers"
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=30 * 86400), shown_as("S")]
 Count = Annotated[int, msgspec.Meta(gt=0)]
+WaitLimit = Annotated[
+    Annotated[float, msgspec.Meta(ge=0, le=100)] | None,
+    msgspec.Meta(description="exit with status 1 if the input wait is above this, or unknown"),
+    shown_as("PERCENT"),
+]
 
 
 class Arguments(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A capability's arguments. Fields without a default are positional; the others are options."""
+
+
+class Edit(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    path: str
+    old: Annotated[
+        str, msgspec.Meta(description="exact text that occurs once; empty for a new file")
+    ]
+    new: str
+
+    def path_from(self, cwd: str) -> str:
+        """Returns the full path: from the job's folder, or else as `read_code` takes it."""
+        in_job = os.path.join(full_path(cwd), self.path)
+        is_as_read = os.path.exists(self.path) and not os.path.exists(in_job)
+        return full_path(self.path) if is_as_read else in_job
 
 
 ArgumentsT = TypeVar("ArgumentsT", bound=Arguments)
@@ -63,6 +82,8 @@ class Context:
     fixed: frozenset[str] = frozenset()
     # The texts of the approvals that the user gave. None where they typed the call themselves.
     approved: Container[str] | None = None
+    # The files that earlier reports name, which a model may read wherever they lie.
+    named_files: frozenset[str] = frozenset()
 
     def say(self, text: str, alert: bool = False) -> None:
         self.progress(Progress(text, alert))
@@ -83,6 +104,10 @@ class Capability(Generic[ArgumentsT]):
     chat_defaults: Mapping[str, object] = field(default_factory=dict)
     # Says exactly what would happen. Set on whatever needs the user's approval in a chat.
     approval: Callable[[ArgumentsT], str] | None = None
+    # Its approval holds a diff, and may be that much longer.
+    shows_diff: bool = False
+    # The files or the folder whose source code a call would show to a model.
+    reads: Callable[[ArgumentsT], list[str]] = lambda _: []
     # False for a look-up, which a chat neither draws nor waits for once it is cancelled.
     is_measurement: bool = True
     # On the command line, its job keeps the standard streams and gives the exit status.
@@ -91,6 +116,14 @@ class Capability(Generic[ArgumentsT]):
     takes_pattern: bool = False
     # Arguments that shape only the full report, and so ask for it.
     implies_full: tuple[str, ...] = ()
+    # On the command line, it takes --csv too.
+    has_csv: bool = False
+    # "module:function" of a screen that takes the arguments, and opens where there is a terminal.
+    screen: str | None = None
+
+    @property
+    def tool_description(self) -> str:
+        return self.summary + (" The user is asked to approve it." if self.approval else "")
 
     def parse(self, values: Mapping[str, Any]) -> ArgumentsT:
         try:

@@ -9,13 +9,13 @@ from itertools import islice
 from pathlib import Path
 
 from braceexpand import braceexpand
-from msgspec import Struct, field, structs
+from msgspec import UNSET, Struct, UnsetType, field, structs
 
 from stoker.advisor.agent import events
 from stoker.advisor.agent.conversation import Conversation
 from stoker.advisor.agent.transcript import Transcript
 from stoker.advisor.agent.turn import Turn
-from stoker.advisor.capabilities.catalog import CAPABILITIES
+from stoker.advisor.capabilities.catalog import TOOLS
 from stoker.advisor.capabilities.invoke import Call
 from stoker.advisor.config import ModelSettings
 from stoker.advisor.report.schema import Report
@@ -24,11 +24,11 @@ from stoker.evals.suites import wording
 from stoker.evals.suites.contenders import raise_unless_advisors_fault
 
 MAX_FILES = 20_000
-_COMMANDS = {each.name for each in CAPABILITIES if each.tool}
+_COMMANDS = {each.name for each in TOOLS}
 # A call with any of these set reaches further than a case's user would allow.
 _NEVER = {"apply", "allow_remote", "allow_server", "isolation", "scratch", "write_to"}
 _NEVER |= {"pid", "properties", "url"}
-_LOOK_UPS = ("guides", "runs", "show")
+_LOOK_UPS = ("guide", "guides", "read", "runs", "search", "show")
 
 
 class Exchange(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -52,6 +52,16 @@ class Exchange(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             wording.check_pattern(pattern)
 
 
+class Fix(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What the patch that a conversation ends with must achieve."""
+
+    # It prints one line of JSON with its `step_ms`, and a checksum for each batch as `samples`.
+    command: str
+    least_speedup: float = 1.5
+    # Files that the patch may not change, such as the one that takes those figures.
+    keep: list[str] = []
+
+
 class Dialogue(CaseLine, frozen=True, kw_only=True):
     """One case of the agent suite."""
 
@@ -64,6 +74,8 @@ class Dialogue(CaseLine, frozen=True, kw_only=True):
     language: str | None = None
     split: Split = "tuning"
     quick: bool = False
+    # Unset and not None, which would count in the other cases' fingerprints.
+    fix: Fix | UnsetType = UNSET
 
     def __post_init__(self) -> None:
         if not self.turns:
@@ -159,6 +171,9 @@ class _WatchedTurn(Turn):
         if call.approval is not None:
             self._user.note(call)
         return await super().approve(call)
+
+    async def ask_to_share(self, description: str) -> bool:
+        return self._user.exchange.approve
 
     async def run(self, call: Call, *, drawn: bool = False) -> Report:
         attempts = self._user.response.attempts

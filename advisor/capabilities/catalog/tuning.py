@@ -9,6 +9,7 @@ from stoker.advisor.capabilities.base import (
     Arguments,
     Capability,
     Seconds,
+    WaitLimit,
     full_path,
     shown_as,
 )
@@ -85,6 +86,7 @@ class CompareArguments(Arguments, frozen=True):
         Meta(description="exit with status 1 if AFTER is slower by more than this many percent"),
         shown_as("PERCENT"),
     ] = None
+    max_input_wait: WaitLimit = None
 
 
 def describe_trials(heading: str, arguments: TrialArguments) -> str:
@@ -151,6 +153,7 @@ APPLY = Capability(
     handler=f"{HANDLERS}.proving:apply",
     tool="apply_fix",
     approval=_describe_apply,
+    shows_diff=True,
 )
 COMPARE = Capability(
     name="compare",
