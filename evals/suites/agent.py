@@ -27,8 +27,8 @@ from stoker.evals.suite import (
     read_lines,
 )
 from stoker.evals.suites import contenders, wording
+from stoker.evals.suites.agent_patches import score_patch
 from stoker.evals.suites.dialogues import Attempt, Dialogue, Exchange, Response, ScriptedUser
-from stoker.evals.suites.patches import score_patch
 from stoker.knowledge.environment import variables_set
 
 BUNDLED = DATA / "agent" / "cases.jsonl"

@@ -14,8 +14,8 @@ from stoker.advisor.proving.diffs import make_diff
 from stoker.advisor.report.schema import Job, PlanItem, Report
 from stoker.evals.capability import EVAL
 from stoker.evals.suites.agent import BUNDLED, grade
+from stoker.evals.suites.agent_patches import score_patch
 from stoker.evals.suites.dialogues import Dialogue, Exchange, Fix, Response
-from stoker.evals.suites.patches import score_patch
 from stoker.tools.errors import StokerError
 from support.endpoint import Endpoint, Reply, call
 
