@@ -5,8 +5,8 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-_PHOTOS = 768
-_SIDE_PX = 480
+_PHOTOS = 512
+_SIDE_PX = 96
 
 
 def write_photos(folder: Path) -> None:

@@ -31,7 +31,7 @@ def script(tmp_path):
         PATCH.replace("-1,4 +1,4", "-40,4 +40,4"),
         f"--- train.py.orig\t2026-01-01 10:00\n+++ train.py\t2026-01-01 10:01\n{HUNK}",
         f"--- ./train.py\n+++ ./fast.py\n{HUNK}",
-        f"Subject: Faster\n\n---\ndiff --git a/train.py b/train.py\nindex 1..2 100644\n{PATCH}-- \n2.4\n",
+        f"Subject: Faster\n\n---\ndiff --git a/train.py b/train.py\n{PATCH}-- \n2.4\n",
         f"diff --git a/train.py b/train.py\n{PATCH}".replace("\n", "\r\n"),
         f"```diff\n{PATCH}```\n",
     ],

@@ -70,7 +70,7 @@ def test_a_result_that_a_later_epoch_changes_is_not_cached(study):
     assert "sum(self.gain" in found.advice.action
 
 
-HEAD = "import gc, random, time\nimport torch\ntorch.set_num_threads(1)\nmodel = torch.nn.Linear(4, 1)\n"
+HEAD = "import gc, random, time, torch\ntorch.set_num_threads(1)\nmodel = torch.nn.Linear(4, 1)\n"
 WAITING = f"""{HEAD}
 class Remote(torch.utils.data.Dataset):
     def __init__(self):
