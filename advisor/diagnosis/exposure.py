@@ -69,6 +69,19 @@ def on_device_clock(
     return exposed
 
 
+def while_device_idles(on_thread: dict[str, Parts], idle: dict[str, Parts]) -> Parts:
+    """Keeps of each loss the part in which samples found the device idle. The rest is its work."""
+    exposed: Parts = defaultdict(Tally)
+    for phase, parts in on_thread.items():
+        # A phase that no sample hit is too short to matter.
+        kept = idle[phase] or parts
+        for kind, tally in kept.items():
+            exposed[kind].absorb(tally)
+        hidden_s = sum(t.seconds for t in parts.values()) - sum(t.seconds for t in kept.values())
+        exposed[kinds.DEVICE_WORK].add(None, max(hidden_s, 0))
+    return exposed
+
+
 def _spread(
     exposed: Parts, kind: kinds.Kind, lines: Mapping[kinds.Kind, Tally], seconds: float
 ) -> None:

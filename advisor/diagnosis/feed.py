@@ -66,6 +66,11 @@ class Stage:
     # In place of the usual ones.
     summary: str | None = None
     fixes: Fixes | None = None
+    # Before the usual ones: what its own library offers.
+    own_fixes: Sequence[PlanItem] = ()
+    is_in_dataloader: bool = True
+    # The share of it that is blocked, where its kind does not say.
+    blocked_share: float = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -45,6 +45,7 @@ def _only(ranks: list[TrainerRecord], evidence: JobEvidence) -> JobEvidence:
             recording,
             trainers=[t for t in recording.trainers if (t.host, t.pid_space, t.pid) in processes],
             workers=[worker for worker in recording.workers if worker.pid_space in spaces],
+            helpers=[helper for helper in recording.helpers if helper.pid_space in spaces],
         )
 
     silence = evidence.silence

@@ -99,6 +99,8 @@ def _closing_advice(
         yield _TEST_THE_STORAGE
     if model_sets_pace:
         compiler = "tf.function with jit_compile=True" if job.is_tensorflow else "torch.compile"
+        if job.most_starved_rank.trainer.framework == "jax":
+            compiler = "one jax.jit around the whole step"
         yield PlanItem(
             action="Leave the data pipeline as it is: it keeps up, so little can be gained there. "
             f"Gains are in the model: mixed precision, or {compiler}.",
@@ -142,7 +144,7 @@ def _verdict(job: JobProfile, diagnoses: list[Diagnosis]) -> tuple[Verdict, str]
             f"The recorded ranks wait {share:.0%} of the step in collectives, either for the "
             "network or for a slow rank that was not recorded. Record every rank."
         )
-    if rank.trainer.uses_cuda and not rank.has_device_clock and rank.busy_share is None:
+    if rank.may_hide_waits and rank.busy_share is None:
         return "unknown", (
             f"The host spends {share:.0%} of the step on {group} work, but the GPU may have been "
             "busy meanwhile. Watch it for longer, where NVML can be read."

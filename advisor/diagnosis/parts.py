@@ -73,6 +73,7 @@ MODEL_WORK = (Activity.MODEL, Activity.TRAINING_LIBRARY)
 
 _MODEL_SHARE = 0.75
 _NO_GRAD = re.compile(r"/torch/utils/_contextlib\.py:decorate_context$")
+_LIGHTNING_STEP = re.compile(r"lightning.*/strategies/\w+\.py:training_step$")
 _ASSIGNMENT = re.compile(r"([\w\s,.()]+?)=(?!=)(.*)")
 _VARIABLE = re.compile(r"(?<![\w.'\"])[A-Za-z_][\w.]*+(?!\()")
 
@@ -161,7 +162,7 @@ class _Namer:
         self._trains = trains
         self._on_gpu = trainer.uses_cuda
         self._has_loader = ledger.loader is not None
-        self._has_optimizer = "update" in ledger.seconds or trainer.framework == "tensorflow"
+        self._has_optimizer = "update" in ledger.seconds or trainer.framework != "torch"
         self._backward_at = trainer.resolve(ledger.backward_at)
         # While the GPU idles, no code is the model's merely for being short.
         self._backward_s = 0 if while_idle else ledger.seconds.get("backward", 0)
@@ -171,6 +172,10 @@ class _Namer:
         self._model_at = _heaviest(forward, Activity.MODEL) or _heaviest(
             forward, Activity.TENSOR_MATH
         )
+        # A compiled JAX function has no frames: the loop's call that leads to it is the model's.
+        self._loop_depth = ledger.loop_depth
+        if ledger.loop_depth is not None:
+            self._model_at = self._backward_at[: ledger.loop_depth]
 
     def name(self, phase: str, samples: list[Seen]) -> Iterator[tuple[Kind, Seen]]:
         undecided = defaultdict(list)
@@ -187,7 +192,18 @@ class _Namer:
         loose = self._batch_kind() if whole_model else OWN_CODE
         for group in undecided.values():
             fits = sum(sample.seconds for sample in group) <= allowance_s
-            yield from ((usual_kind(phase) if fits else loose, sample) for sample in group)
+            kind = OWN_CODE if _in_training_step(group[0].stack) else loose
+            yield from ((usual_kind(phase) if fits else kind, sample) for sample in group)
+
+    def _is_in_jax_step(self, stack: Stack) -> bool:
+        depth = self._loop_depth
+        if depth is None or stack[:depth] != self._model_at:
+            return False
+        # The same line may also call what makes the batch, as in step(get_batch()).
+        callee, steps = stack[depth : depth + 1], self._backward_at[depth : depth + 1]
+        return not users_frame(callee) or [f.function for f in callee] == [
+            f.function for f in steps
+        ]
 
     def _kind(self, phase: str, sample: Seen) -> Kind | None:
         activity = sample.activity
@@ -197,6 +213,8 @@ class _Namer:
             return BY_ACTIVITY[activity]
         if sample.stack in self._evaluation.stacks:
             return OTHER_COMPUTE
+        if self._is_in_jax_step(sample.stack):
+            return GRAPH_STEP
         follows_update = phase == "between" or (
             not self._has_loader
             and runs_before(self._backward_at, sample.stack)
@@ -215,6 +233,9 @@ class _Namer:
             return usual_kind(phase)
         if activity is Activity.TENSOR_MATH and (self._has_loader or not leads_model):
             return usual_kind(phase)
+        if activity is Activity.OTHER and _in_training_step(sample.stack):
+            frame = users_frame(sample.stack)
+            return usual_kind(phase) if frame and frame.function == "training_step" else None
         if leads_model:
             return self._batch_kind()
         if follows_update and (self._has_optimizer or phase == "forward"):
@@ -223,6 +244,11 @@ class _Namer:
 
     def _batch_kind(self) -> Kind:
         return PREPARING if self._has_loader else BATCH_CODE
+
+
+def _in_training_step(stack: Stack) -> bool:
+    """Returns whether Lightning has called the user's step, which gets a finished batch."""
+    return passes_through(stack, _LIGHTNING_STEP)
 
 
 def _heaviest(samples: list[Seen], activity: Activity) -> Stack:

@@ -9,6 +9,7 @@ from itertools import combinations
 
 from stoker.advisor.diagnosis import parts
 from stoker.advisor.diagnosis.cores import Cores, FetchTime
+from stoker.advisor.diagnosis.feeders import Seen, awaited_feeders, work_of
 from stoker.advisor.diagnosis.rank import MIN_STEPS, RankProfile
 from stoker.advisor.diagnosis.stacks import Tally, locate
 from stoker.advisor.diagnosis.stages import (
@@ -84,7 +85,7 @@ class Pipeline:
     @cached_property
     def fetch_s(self) -> float:
         """Wall time to make one batch. Zero if no fetch was seen."""
-        if not self.settings.num_workers:
+        if not (self.settings.num_workers or self.ledger.is_drained):
             return self.ledger.seconds.get("wait", 0) / self._batches
         batches = sum(fetches.batches for fetches in self._fetches)
         firsts = [fetches.first_s for fetches in self._fetches if fetches.first_s is not None]
@@ -135,11 +136,40 @@ class Pipeline:
 
     @cached_property
     def _fetch_samples(self) -> list[tuple[ProcessRecord, Sample]]:
+        if self.ledger.is_drained and not self.settings.num_workers:
+            return [(self.rank.trainer, s) for stack, s in self._thread_work if inside_fetch(stack)]
         if not self.settings.num_workers:
             return [(self.rank.trainer, s) for s in self.ledger.samples if s.phase == "wait"]
         samples = [(worker, sample) for worker in self.workers for sample in worker.samples]
         # In very short epochs, a worker's first batch is its only one.
         return [pair for pair in samples if pair[1].phase == "fetch"] or [*samples]
+
+    @cached_property
+    def _thread_work(self) -> list[Seen]:
+        """What the threads between a drained loader and training do."""
+        feeders = awaited_feeders(self.rank) if self.ledger.is_drained else None
+        samples = [sample for pool in feeders.pools for sample in pool.samples] if feeders else []
+        return work_of(self.rank.trainer, samples)
+
+    @cached_property
+    def waits_for_its_thread(self) -> bool:
+        """Whether the thread that drains it is slowed by work of its own, not by the loader."""
+        feeders = awaited_feeders(self.rank) if self.ledger.is_drained else None
+        own_s = sum(
+            each.seconds
+            for each in self._thread_work
+            if each.sample.phase == "awaited" and inside_loader(each.stack) == each.stack
+        )
+        return bool(feeders and own_s > feeders.seconds.get("awaited", 0) / 2)
+
+    def blocked_share_of(self, name: StageName) -> float:
+        """Returns the share of a stage's time in which nothing computes for it."""
+        idle_s = whole_s = 0.0
+        for stack, sample in self.fetch_stacks():
+            if self._stage(stack, True, sample) == name:
+                idle_s += sample.blocked_s * self.fetch.idle_share(stack)
+                whole_s += sample.running_s + sample.blocked_s
+        return idle_s / (whole_s or 1)
 
     @cached_property
     def stages(self) -> dict[StageName, Tally]:
@@ -151,7 +181,7 @@ class Pipeline:
                 idle_s = sample.blocked_s * self.fetch.idle_share(stack)
                 working_s = sample.running_s + sample.blocked_s - idle_s
                 for blocked, seconds in ((False, working_s), (True, idle_s)):
-                    sampled[self._stage(stack, blocked)].add(users_frame(stack), seconds)
+                    sampled[self._stage(stack, blocked, sample)].add(users_frame(stack), seconds)
             elif not self.workers and (name := stage_in_trainer(whole, False, self._upstreams)):
                 frame = users_frame(inside_loader(whole))
                 sampled[name].add(frame, sample.running_s + sample.blocked_s)
@@ -164,8 +194,8 @@ class Pipeline:
         ranked = sorted(found.items(), key=lambda item: -item[1].seconds)
         return {name: tally for name, tally in ranked if tally.seconds > 0}
 
-    def _stage(self, stack: Stack, blocked: bool) -> StageName:
-        name = stage_in_fetch(stack, blocked, self._upstreams)
+    def _stage(self, stack: Stack, blocked: bool, sample: Sample) -> StageName:
+        name = stage_in_fetch(stack, blocked, self._upstreams, sample.is_locked)
         # A trace has no source lines to tell collation by, only what the fetcher called.
         called = {frame.function for frame in stack[1:3]}
         collates = self.rank.timeline and called and not called & _DATASET_CALLS
@@ -186,6 +216,8 @@ class Pipeline:
     @property
     def fed_by(self) -> str | None:
         """The library that most of the wait is for, if this loader only passes its batches on."""
+        if self.waits_for_its_thread:
+            return "a thread"
         half_s = self.ledger.seconds.get("wait", 0) / self._batches / 2
         kinds = (stage.kind for stage in self._upstreams.values())
         return next((kind for kind in kinds if self.stage_s(kind) > half_s), None)
@@ -196,13 +228,14 @@ class Pipeline:
     def stage_s(self, *wanted: str) -> float:
         return sum(tally.seconds for name, tally in self.stages.items() if name.kind in wanted)
 
-    @cached_property
-    def start_up(self) -> Tally:
-        """The user's code that workers run before their first batch, per restart."""
+    def start_up(self, before_fetching: bool = False) -> Tally:
+        """Returns the user's code that workers run up to their first batch, per restart."""
         tally = Tally()
         for worker in self.workers:
             for sample in worker.samples:
-                if sample.phase == "start":
+                if sample.phase == "start" and not (
+                    before_fetching and inside_fetch(worker.resolve(sample.stack))
+                ):
                     seconds = (sample.running_s + sample.blocked_s) / len(self.workers)
                     tally.add(users_frame(worker.own_stack(sample.stack)), seconds)
         return tally
@@ -279,7 +312,7 @@ def workers_repeat(pipeline: Pipeline) -> bool:
 
 def is_safe_to_add_workers(pipeline: Pipeline) -> bool:
     """Returns whether workers would share the samples out. A stream must be seen to shard."""
-    if pipeline.loader.iterable is False:
+    if pipeline.loader.iterable is False or pipeline.loader.shards:
         return True
     workers = first_workers(pipeline)
     return (

@@ -63,8 +63,14 @@ def _changes(job: JobProfile, now: Costs) -> Iterator[tuple[str, Costs]]:
             ):
                 left_s = now.making_s * (1 - tally.seconds / working_s)
                 subject = f"{name.name} ({place(tally.location() or pipeline.location)})"
-                yield f"{subject} free or cached", replace(now, making_s=left_s)
-        if reads_files:
+                # Collation is one stage, whether it computes or waits.
+                waits_s = tally.seconds * pipeline.blocked_share_of(name)
+                blocked_s = max(now.blocked_s - waits_s, 0)
+                yield (
+                    f"{subject} free or cached",
+                    replace(now, making_s=left_s, blocked_s=blocked_s),
+                )
+        if reads_files and pipeline.stage_s("blocked") >= now.blocked_s / 2:
             yield "no waits for reads, as on a local disk", replace(now, blocked_s=0)
         if not now.workers:
             yield "twice the cores, still no workers", now

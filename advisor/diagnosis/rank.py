@@ -109,6 +109,11 @@ class RankProfile:
         return any(ledger.device_steps for ledger in self.counted)
 
     @property
+    def may_hide_waits(self) -> bool:
+        """Whether an accelerator may have worked through waits that were timed on the host."""
+        return self.trainer.uses_cuda and not (self.has_device_clock or self.trainer.asks_device)
+
+    @property
     def knows_input_wait(self) -> bool:
         return self.timeline is None or self.timeline.input_wait_s is not None
 
@@ -147,6 +152,11 @@ class RankProfile:
                 )
                 for phases, ledger in zip(self._phases, self.ledgers, strict=True)
                 if ledger.device_steps
+            )
+        elif self.trainer.asks_device:
+            parts = _merged(
+                exposure.while_device_idles(phases, self._split(ledger, True, while_idle=True))
+                for phases, ledger in zip(self._phases, self.ledgers, strict=True)
             )
         elif self.trainer.uses_cuda:
             parts = exposure.within_utilization(self.thread_parts, self.busy_share)

@@ -38,9 +38,10 @@ class Activity(Enum):
 _LIBRARIES = {
     Activity.GARBAGE: r"^<garbage collector>",
     Activity.COMPILING: r"/torch/_dynamo/convert_frame\.py|/torch/_inductor/compile_fx\.py"
-    r"|/tracing_compilation\.py:_create_concrete_function$",
+    r"|/tracing_compilation\.py:_create_concrete_function$|/jax/_src/compiler\.py",
     Activity.ANOMALY_CHECKS: r"/torch/fx/traceback\.py:format_stack",
     Activity.CHECKPOINT: r"/torch/serialization\.py:save$|/torch/distributed/checkpoint/"
+    r"|/orbax/|/flax/training/checkpoints\.py"
     r"|/safetensors/.*:save|/numpy/lib/.*:savez?(_compressed)?$|/joblib/.*:dump$"
     r"|:(_?save_checkpoint|save_pretrained|save_state)$|/nn/modules/module\.py:state_dict$"
     r"|/(tensorflow/python/(checkpoint|saved_model)|keras/src/saving)/.*:_?(save|write$)",
@@ -59,7 +60,7 @@ _LIBRARIES = {
     r"|keras/.*/(base_)?layer\.py:__call__$",
     Activity.TRAINING_LIBRARY: r"/torch/(optim|autograd|amp|_functorch|nn/utils)/"
     r"|/nn/modules/module\.py:zero_grad$|keras/src/(optimizers|losses|metrics)/"
-    r"|/tensorflow/python/(eager/backprop\.py|distribute/)",
+    r"|/tensorflow/python/(eager/backprop\.py|distribute/)|/(jax|optax|flax)/",
     Activity.TENSOR_MATH: r"/torch/(nn/)?functional\.py|/tensorflow/python/ops/",
 }
 # Matched against the text of the innermost line.
@@ -68,7 +69,7 @@ _CALLS = {
     # Keras drops the last epoch's iterator there, and waits for its threads to end.
     Activity.LOADER: r"\biterator in epoch_iterator\b",
     Activity.LOGGING: r"\bprint\(|\.(write|writelines|writerow|flush)\(",
-    Activity.SYNC: r"\.(item|cpu|tolist|numpy|synchronize)\(\)|\.to\(['\"]cpu",
+    Activity.SYNC: r"\.(item|cpu|tolist|numpy|synchronize|block_until_ready)\(\)|\.to\(['\"]cpu",
     Activity.COPY: r"\.(to|cuda|pin_memory)\(",
     Activity.TENSOR_MATH: r"\S @ \S|\.(mm|bmm|matmul|addmm|einsum)\(|\bF\.\w+\(",
 }

@@ -50,12 +50,26 @@ _READERS = re.compile(
     r"/(tarfile|socket|ssl|pathlib)\.py|/numpy/lib/.*:load$|/(h5py|lmdb|zarr|pyarrow|fsspec|http"
     r"|botocore|urllib3?|requests|pathlib)/"
 )
+_NETWORK = re.compile(r"/(fsspec|botocore|s3transfer|urllib3?|requests|httpx|grpc|google/cloud)/")
 _READING_CALLS = re.compile(r"\b(open|read|pread|readinto|stat|listdir|fromfile)\(")
 _TRANSFORM_LIBRARIES = re.compile(r"/(transforms|albumentations|augmentation)/")
 _CONTAINERS = ("Compose", "RandomApply", "RandomChoice", "OneOf", "Transform.")
 _PINNING = re.compile(r"/_utils/pin_memory\.py")
 _SAMPLING = re.compile(r":(_next_index)$")
 IDLE = re.compile(r"/selectors\.py|/connection\.py:(_?poll|wait)$|/threading\.py:wait$")
+# The innermost frame of a thread that waits for work, or to pass it on.
+_BETWEEN_WORK = re.compile(
+    r"/(threading|queue|selectors)\.py|/multiprocessing/(?!reduction)\w+\.py|/asyncio/base_events"
+    r"|/concurrent/futures/|/ray/_private/worker\.py"
+)
+_AT_NATIVE_QUEUE = re.compile(r"\.(get|put)\(")
+_WITH_OBJECT = re.compile(r"^with [\w.]+:\s*(#|$)|\.acquire\(")
+# In the name of a function, or on its line, these say that a sleep there stands for a read.
+_READING_WORDS = re.compile(
+    r"(?<![a-z])(read|fetch|(down)?load|get|look_?up|open|quer|request|remote|stor(e|age)|disk|nfs"
+    r"|s3|network|latency|retry|backoff|iter|next|stream|source)",
+    re.IGNORECASE,
+)
 
 
 @lru_cache(maxsize=100_000)
@@ -79,14 +93,46 @@ def is_at_lock(stack: Stack) -> bool:
     return wait_in(stack) == "lock" or bool(stack and _WITH_LOCK.search(stack[-1].source))
 
 
+@lru_cache(maxsize=100_000)
+def is_idle(stack: Stack, is_locked: bool) -> bool:
+    """Returns whether a thread only waits for another, for its work or to pass that on."""
+    if not stack:
+        return True
+    last = stack[-1]
+    if is_locked and _AT_NATIVE_QUEUE.search(last.source):
+        return True
+    polls = not last.is_users and SLEEP.search(last.source)
+    if not (polls or passes_through([last], _BETWEEN_WORK)):
+        return False
+    callees = after_users_code(stack)
+    return not passes_through(callees, _NETWORK) and wait_in(stack) not in ("program", "lock")
+
+
+def blocked_kind(stack: Stack, is_locked: bool) -> str:
+    """Returns "sleep" or "inner_lock" where a blocked stack shows that, and else "blocked"."""
+    last = stack[-1]
+    if is_at_lock(stack) or (is_locked and _WITH_OBJECT.search(last.source)):
+        return "blocked" if passes_through(stack[-1:], _BETWEEN_WORK) else "inner_lock"
+    if not SLEEP.search(last.source) or passes_through(after_users_code(stack), _READERS):
+        return "blocked"
+    words = f"{last.qualified_name or last.function} {last.source}"
+    return (
+        "blocked" if _READING_WORDS.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", words)) else "sleep"
+    )
+
+
 class StageName(NamedTuple):
     kind: str
     name: str
     file: str = ""
 
+    @property
+    def is_waiting(self) -> bool:
+        return self.kind in WAITING_KINDS
+
 
 # The kinds of stage that take no CPU from a worker.
-WAITING_KINDS = ("blocked", *SHARED)
+WAITING_KINDS = ("blocked", "sleep", "inner_lock", *SHARED)
 _SAMPLER = StageName("sampler", "the sampler")
 PINNING = StageName("pin", "pinning")
 
@@ -95,7 +141,9 @@ PINNING = StageName("pin", "pinning")
 Upstreams = Mapping[re.Pattern[str], StageName]
 
 
-def stage_in_fetch(stack: Stack, blocked: bool, upstreams: Upstreams) -> StageName:
+def stage_in_fetch(
+    stack: Stack, blocked: bool, upstreams: Upstreams, is_locked: bool = False
+) -> StageName:
     """Returns the stage of making a batch that a stack from inside the fetcher is in."""
     callees = after_users_code(stack)
     line = stack[-1].source if stack[-1].is_users else ""
@@ -109,7 +157,7 @@ def stage_in_fetch(stack: Stack, blocked: bool, upstreams: Upstreams) -> StageNa
     elif "collate_fn" in stack[0].source:
         kind = "collate"
     elif blocked:
-        kind = "blocked"
+        kind = blocked_kind(stack, is_locked)
     elif wait and wait != "pool":
         kind = wait
     elif passes_through(callees, _DECODERS) or _DECODING_CALLS.search(line):

@@ -37,16 +37,16 @@ def why_no_steps(job: JobProfile) -> str:
         cause = f"Too few steps: {steps} past warm-up, and a verdict needs {MIN_STEPS}."
     elif recording.saw_torch:
         cause = (
-            "The job imported torch or TensorFlow, but drew no DataLoader batch, drew none from "
-            "tf.data outside a graph, and took no training step."
+            "The job imported torch, TensorFlow or JAX, but drew no batch from a loader (from "
+            "tf.data, none outside a graph), and took no training step."
         )
     else:
-        cause = "Python started, but never imported torch or TensorFlow."
+        cause = "Python started, but never imported torch, TensorFlow or JAX."
     if launch and launch.exit_status and launch.ended_by == "exit":
         failed = f"The job failed with status {launch.exit_status}"
         if not recording.saw_torch:
             return (
-                f"{failed} before it imported torch or TensorFlow. "
+                f"{failed} before it imported torch, TensorFlow or JAX. "
                 "Is that the job's own Python and folder?"
             )
         return f"{failed}. {cause} Fix the job's error first."
@@ -110,7 +110,7 @@ def gaps_of(job: JobProfile) -> Iterator[str]:
         yield f"The longest training process was judged, and {counted(extra, 'other')} left out."
     if not rank.trains:
         yield "No backward pass was seen, so the loop's body counts as compute."
-    if rank.trainer.uses_cuda and not rank.has_device_clock:
+    if rank.may_hide_waits:
         bound = "It is capped by NVML's idle time." if rank.busy_share is not None else ""
         yield f"Waiting was timed on the host, where a busy GPU may have hidden it. {bound}".strip()
     if evidence.gpus.devices and rank.busy_share is None:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from stoker.tools.evidence.processes import TrainerRecord, WorkerRecord
+from stoker.tools.evidence.processes import HelperRecord, TrainerRecord, WorkerRecord
 from stoker.tools.evidence.readings import Readings
 from stoker.tools.evidence.timeline import Timeline
 
@@ -99,6 +99,7 @@ class HostEvidence(Struct, frozen=True, kw_only=True):
 class Recording(Struct, frozen=True, kw_only=True):
     trainers: list[TrainerRecord] = []
     workers: list[WorkerRecord] = []
+    helpers: list[HelperRecord] = []
     saw_python: bool = True
     saw_torch: bool = True
     # Why the probe turned itself off, if it did.

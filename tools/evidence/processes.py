@@ -73,6 +73,10 @@ class LoaderRecord(Struct, frozen=True, kw_only=True):
     # Another library's settings by their own names, and its stages from the output backwards.
     own_settings: dict[str, bool | int | float | str | None] = {}
     stages: list[LoaderStage] = []
+    # How many shards a stream has that splits them among workers by itself.
+    shards: int | None = None
+    # Those on which other processes feed it, where no pipe shows that.
+    channels: list[str] = []
     # What these two adapters measure besides.
     dali: DaliPipeline | None = None
     tf_data: TfPipeline | None = None
@@ -112,6 +116,30 @@ class DeviceCopy(Struct, frozen=True, array_like=True, gc=False):
     seconds: float
 
 
+class ThreadPool(Struct, frozen=True, kw_only=True):
+    """Threads that run the same function. Their samples add up, so may exceed the wall time."""
+
+    name: str
+    samples: list[Sample] = []
+    cpu_s: float = 0
+    queued_s: float = 0
+
+
+class Feeders(Struct, frozen=True, kw_only=True):
+    """The threads behind one wait, and the channels on which other processes feed those."""
+
+    # The training thread's innermost frame outside the standard library.
+    waited_at: FrameNumbers = ()
+    # The wall time that was sampled, by phase: "awaited" while training waits, else "ahead".
+    seconds: dict[str, float] = {}
+    pools: list[ThreadPool] = []
+    channels: list[str] = []
+
+    @property
+    def stacks(self) -> list[FrameNumbers]:
+        return [self.waited_at, *(sample.stack for pool in self.pools for sample in pool.samples)]
+
+
 class Ledger(Struct, frozen=True, kw_only=True):
     """The steps of one loader, or of a loop without one. probe/timeline.py names the phases."""
 
@@ -145,6 +173,11 @@ class Ledger(Struct, frozen=True, kw_only=True):
     fetches: Fetches = field(default_factory=Fetches)
     worker_pids: list[int] = []
     traced: list[TracedTime] = []
+    # In JAX, how many frames of `backward_at` lead to the loop's own line.
+    loop_depth: int | None = None
+    # A background thread draws its batches, and passes them on.
+    is_drained: bool = False
+    feeders: list[Feeders] = []
 
     @property
     def total_s(self) -> float:
@@ -201,6 +234,13 @@ class WorkerRecord(ProcessRecord, frozen=True, kw_only=True, tag="worker"):
         return "a worker" if self.worker_id is None else f"worker {self.worker_id}"
 
 
+class HelperRecord(ProcessRecord, frozen=True, kw_only=True, tag="helper"):
+    """A process that is no DataLoader's worker, and keeps sending on some channels."""
+
+    feeds: list[str] = []
+    feeders: Feeders = field(default_factory=Feeders)
+
+
 class TrainerRecord(ProcessRecord, frozen=True, kw_only=True, tag="trainer"):
     rank: int | None = None
     world_size: int = 1
@@ -210,6 +250,8 @@ class TrainerRecord(ProcessRecord, frozen=True, kw_only=True, tag="trainer"):
     framework: str = "torch"
     torch_threads: int | None = None
     uses_cuda: bool = False
+    # Each sample says whether the device was idle, though it has no clock: JAX.
+    asks_device: bool = False
     gpu_uuid: str | None = None
     cpu_limits: CpuLimits
     cpu: CpuUse = field(default_factory=CpuUse)

@@ -33,6 +33,12 @@ class Sample(Struct, frozen=True, array_like=True, gc=False):
     # How often the thread was just seen to leave it, having had a busy GPU; and to find that idle.
     exits: float = 0
     idle_exits: float = 0
+    # The part of `blocked_s` at a lock or a condition, the GIL included, if the kernel says.
+    locked_s: float = 0
+
+    @property
+    def is_locked(self) -> bool:
+        return self.locked_s > self.blocked_s / 2
 
 
 def users_frame(stack: Stack) -> Frame | None:

@@ -11,12 +11,13 @@ from msgspec.structs import replace
 
 from stoker.tools.errors import StokerError
 from stoker.tools.evidence.job import Recording
-from stoker.tools.evidence.processes import ProcessRecord, TrainerRecord, WorkerRecord
+from stoker.tools.evidence.processes import HelperRecord, ProcessRecord, TrainerRecord, WorkerRecord
 from stoker.tools.probe import FAULT_NOTE, LIBRARY_NOTE, PYTHON_NOTE
 from stoker.tools.probe.output import FORMAT
 
 _RESERVE_FILE, _RESERVE_BYTES = "reserve", 4_000_000
-_RECORDS = msgspec.json.Decoder(TrainerRecord | WorkerRecord)
+Record = TrainerRecord | WorkerRecord | HelperRecord
+_RECORDS = msgspec.json.Decoder(Record)
 
 
 @contextmanager
@@ -60,9 +61,9 @@ def _no_room(place: Path, error: OSError, effect: str) -> str:
     )
 
 
-def decode_record(content: bytes, name: str) -> TrainerRecord | WorkerRecord:
+def decode_record(content: bytes, name: str) -> Record:
     try:
-        record: TrainerRecord | WorkerRecord = _RECORDS.decode(content)
+        record: Record = _RECORDS.decode(content)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise StokerError(f"{name} is not a whole probe recording ({error}).") from error
     if record.format > FORMAT:
@@ -72,10 +73,12 @@ def decode_record(content: bytes, name: str) -> TrainerRecord | WorkerRecord:
     return record
 
 
-def _is_consistent(record: TrainerRecord | WorkerRecord) -> bool:
+def _is_consistent(record: Record) -> bool:
     stacks = [record.stack]
     if isinstance(record, WorkerRecord):
         stacks += [sample.stack for sample in record.samples]
+    elif isinstance(record, HelperRecord):
+        stacks += record.feeders.stacks
     else:
         if not 0 <= record.current_ledger < len(record.ledgers):
             return False
@@ -83,6 +86,7 @@ def _is_consistent(record: TrainerRecord | WorkerRecord) -> bool:
         for ledger in record.ledgers:
             stacks += [sample.stack for sample in ledger.samples]
             stacks.append(ledger.backward_at)
+            stacks += [stack for feeders in ledger.feeders for stack in feeders.stacks]
             if loader := ledger.loader:
                 stacks += [loader.built_at, *(stage.built_at for stage in loader.stages)]
                 stacks += [s.built_at for s in loader.tf_data.stages] if loader.tf_data else []
@@ -107,8 +111,9 @@ def gather(records: Iterable[ProcessRecord], folders: Iterable[Path] = ()) -> Re
     return Recording(
         trainers=[_with_workers_imports(trainer, workers) for trainer in trainers],
         workers=workers,
+        helpers=[record for record in latest.values() if isinstance(record, HelperRecord)],
         saw_python=bool(latest) or PYTHON_NOTE in notes,
-        saw_torch=bool(latest) or LIBRARY_NOTE in notes,
+        saw_torch=bool(trainers or workers) or LIBRARY_NOTE in notes,
         fault=notes.get(FAULT_NOTE),
     )
 
@@ -121,7 +126,7 @@ def _with_workers_imports(trainer: TrainerRecord, workers: list[WorkerRecord]) -
     return trainer
 
 
-def read_records(folder: Path) -> dict[Path, TrainerRecord | WorkerRecord]:
+def read_records(folder: Path) -> dict[Path, Record]:
     """Return the records in a folder, passing over odd files, which must not end a watch."""
     records = {}
     for path in folder.glob("*.json"):

@@ -7,6 +7,7 @@ from threading import get_ident
 from time import perf_counter
 from typing import Any
 
+from . import drained
 from .ledger import Fetches
 from .process import Trainer, Worker, lifecycle
 
@@ -21,7 +22,7 @@ def begin_fetch(fetcher: Any, index: Any = None) -> Any:
     if isinstance(process, Worker):
         lifecycle.keep_sampling(process)
         process.phase = "start" if fetches.first_s is None else "fetch"
-    return fetches, fetches.begin(fetcher, index, process.clocks)
+    return fetches, fetches.begin(fetcher, index, drained.this_thread.clocks or process.clocks)
 
 
 def end_fetch(token: Any, error: BaseException | None) -> None:
@@ -40,8 +41,11 @@ def note_worker_info() -> None:
 
 def _fetches() -> Fetches | None:
     process = lifecycle.process
-    if process is None or process.clocks.ident != get_ident():
+    if process is None:
         return None
+    if process.clocks.ident != get_ident():
+        ledger = drained.this_thread.ledger
+        return ledger.fetches if ledger else None
     if isinstance(process, Trainer):
         timeline = process.timeline
         return timeline.current.fetches if timeline.activity == "waiting" else None

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from time import perf_counter
 from typing import Any
 
+from .feeders import Waits
 from .imports import transparent
 from .sampler import CpuUse, ThreadClocks
 from .stacks import Samples, Stack
@@ -125,6 +126,10 @@ class Ledger:
         self.fetches = Fetches()
         self.worker_pids: list[int] = []
         self.backward_at: Stack = ()
+        # In JAX, how many of those frames lead to the loop's own line.
+        self.loop_depth: int | None = None
+        # A background thread draws its batches, and passes them on.
+        self.is_drained = False
         self.batches = 0
         self.backwards = 0
         self.turns = 0
@@ -138,6 +143,7 @@ class Ledger:
         self.seconds: dict[str, float] = {}
         self.on_device = DeviceSums()
         self._samples = Samples()
+        self.waits = Waits()
         self._warm_up_steps = 0
         self._traced_steps = 0
         self._restarts = 0
@@ -180,6 +186,12 @@ class Ledger:
         # Batches prefetched during a slow first step come free; the first real wait ends that.
         return self._warm_up_steps < self._batches_made_ahead and wait_s < 0.1 * total_s
 
+    @property
+    def hides_its_feeders(self) -> bool:
+        """Whether its waits need following: a loader that is measured in its own way does not."""
+        library = self.loader["library"] if self.loader else None
+        return self.is_drained or library not in ("torch", "dali", "tf.data")
+
     def note_exhaustion(self, exhausted: bool) -> None:
         self.finished_passes += exhausted and not self.exhausted
         self.exhausted = exhausted
@@ -205,6 +217,9 @@ class Ledger:
             **self.on_device.as_json(),
             "window_unix_s": (self._started_unix_s, self._ended_unix_s),
             "backward_at": self.backward_at,
+            "loop_depth": self.loop_depth,
+            "is_drained": self.is_drained,
+            "feeders": self.waits.as_json(),
             "fetches": self.fetches.as_json(),
             "worker_pids": self.worker_pids,
         }

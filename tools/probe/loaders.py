@@ -20,6 +20,7 @@ class Identity:
         dataset              a name for what the loader reads
         iterable             False if it reads its samples by index
         restarts_cost        True if each pass starts workers, or starts with empty buffers
+        channels             those on which other processes feed it, where no pipe shows that
         batches_made_ahead   how many batches it makes during a slow first step
     """
 

@@ -1,4 +1,4 @@
-"""This process as a trainer or a DataLoader worker: its record, and its sampler's lifetime."""
+"""This process as a trainer, a DataLoader worker or a helper: its record and its sampler."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ import os
 import sys
 import time
 from collections import Counter, deque
-from threading import get_ident
+from threading import get_ident, get_native_id
 from time import perf_counter
 from typing import Any
 
-from . import FOLDER, STEPS_VARIABLE, facts, stacks, writes
+from . import FOLDER, STEPS_VARIABLE, facts, links, stacks, writes
+from .feeders import Feeders
 from .hooks import describe_error, safely
 from .ledger import Fetches
 from .output import Output
@@ -30,6 +31,7 @@ _LONG_WAIT_S = 0.5
 _JUST_LEFT_S = 0.012
 # Forked workers reuse file names, so that a job with many short epochs leaves a bounded number.
 _WORKER_SLOTS = 256
+_MAX_CHANNELS = 64
 
 
 class Process:
@@ -48,10 +50,10 @@ class Process:
     def on_sample(self, raw_stack: stacks.RawStack, seconds: float) -> None:
         raise NotImplementedError
 
-    def _is_blocked_at(self, raw_stack: stacks.RawStack) -> bool:
-        """Note the stack, and return whether the thread sleeps. It may change phase meanwhile."""
+    def _state_at(self, raw_stack: stacks.RawStack) -> int:
+        """Note the stack, and return the thread's `sleep_state`. It may change phase meanwhile."""
         self._raw_stack = raw_stack
-        blocked, cpu_s = self.clocks.is_blocked(), self.clocks.cpu_s()
+        blocked, cpu_s = self.clocks.state(), self.clocks.cpu_s()
         if cpu_s != self._cpu_s or not blocked:
             self._cpu_s, self._moved_s = cpu_s, perf_counter()
         return blocked
@@ -98,9 +100,9 @@ class Worker(Process):
 
     def on_sample(self, raw_stack: stacks.RawStack, seconds: float) -> None:
         phase = self.phase
-        blocked = self._is_blocked_at(raw_stack)
+        state = self._state_at(raw_stack)
         if phase:
-            self._samples.add(phase, stacks.number(raw_stack), seconds, blocked)
+            self._samples.add(phase, stacks.number(raw_stack), seconds, state)
 
     def _details(self) -> dict[str, Any]:
         info = getattr(sys.modules.get("torch.utils.data._utils.worker"), "_worker_info", None)
@@ -112,6 +114,24 @@ class Worker(Process):
         }
 
 
+class Helper(Process):
+    """Any other process that keeps sending something, which a trainer may be waiting for."""
+
+    role = "helper"
+
+    def __init__(self, folder: str, name: str) -> None:
+        super().__init__(folder, name)
+        self.channels: set[str] = set()
+        self.senders: set[links.Source] = set()
+        self._feeders = Feeders()
+
+    def on_sample(self, raw_stack: stacks.RawStack, seconds: float) -> None:
+        self._feeders.sample(list(self.senders), "ahead", seconds)
+
+    def _details(self) -> dict[str, Any]:
+        return {"feeds": sorted(self.channels), "feeders": self._feeders.as_json()}
+
+
 class Trainer(Process):
     role = "trainer"
 
@@ -119,6 +139,7 @@ class Trainer(Process):
         super().__init__(folder, name)
         limit = os.environ.get(STEPS_VARIABLE)
         self.timeline = Timeline(self.clocks, int(limit) if limit else None)
+        links.training_thread = get_ident()
         self.anomaly_switch: stacks.Stack = ()
         self.pinning = False
         self.pinning_s: deque[float] = deque(maxlen=64)
@@ -137,11 +158,16 @@ class Trainer(Process):
             if busy_at != raw_stack and perf_counter() - busy_s < _JUST_LEFT_S:
                 self.timeline.uncharged.append([busy_at, 0, False, 0, 1, is_idle])
             self._last_busy = (raw_stack, -math.inf if is_idle else perf_counter())
+        elif self.timeline.device_is_idle:
+            sample += [seconds * self.timeline.device_is_idle()]
         self.timeline.uncharged.append(sample)
         loader = self.timeline.current.owner() if self.timeline.activity == "waiting" else None
         if loader and loader.sample_threads:
             loader.sample_threads(seconds)
-        sample[2] = self._is_blocked_at(raw_stack)
+        sample[2] = self._state_at(raw_stack)
+        ledger = self.timeline.current
+        if ledger.steps and ledger.hides_its_feeders and not self.timeline.reached_limit:
+            ledger.waits.sample(raw_stack, seconds, bool(sample[2]))
 
     def check_settings_if_due(self) -> None:
         backwards = self.timeline.current.backwards
@@ -215,6 +241,7 @@ class Trainer(Process):
             "job_key": self._job_key,
             "cpu_limits": self._cpu_limits,
             "cpu": timeline.cpu.as_json(),
+            "asks_device": timeline.device_is_idle is not None,
             "gpu_uuid": timeline.device.uuid if timeline.device else None,
             # A profiler that is on for a few steps is no fault.
             "debug_modes": [
@@ -239,6 +266,8 @@ class Lifecycle:
 
     def __init__(self) -> None:
         self.process: Process | None = None
+        # Empty while nothing is to be recorded, as between a notebook's measured cells.
+        self.folder = FOLDER
         self._sampler: Sampler | None = None
         self._started_s: float | None = None
         self._name = _unique_name()
@@ -247,10 +276,17 @@ class Lifecycle:
         self._inherited: list[Process | None] = []
         os.register_at_fork(before=self._before_fork, after_in_child=self._in_forked_child)
 
+    @property
+    def is_undecided(self) -> bool:
+        """Whether it may yet become a trainer. A rank may have used a pipe before it trains."""
+        return self.process is None or isinstance(self.process, Helper)
+
     def trainer(self, may_start: bool) -> Trainer | None:
         """Return the trainer if called on its thread. `may_start` makes this process one."""
-        if may_start and self.process is None:
-            self._start(Trainer(FOLDER, self._name))
+        if may_start and self.is_undecided and self.folder:
+            self._stop_sampling()
+            links.follow_threads()
+            self._start(Trainer(self.folder, self._name))
         process = self.process
         if not isinstance(process, Trainer) or process.clocks.ident != get_ident():
             return None
@@ -259,9 +295,26 @@ class Lifecycle:
         return process
 
     def begin_worker(self) -> None:
-        if self.process is None:
+        if self.process is None and self.folder:
             forked = self._worker_name is not None
-            self._start(Worker(FOLDER, self._worker_name or self._name, forked))
+            self._start(Worker(self.folder, self._worker_name or self._name, forked))
+
+    def note_feeding(self, channel: str) -> None:
+        """Note that this thread sends on a channel, which makes an undecided process a helper."""
+        if self.process is None and self.folder:
+            links.follow_threads()
+            self._start(Helper(self.folder, self._worker_name or self._name))
+        if isinstance(self.process, Helper) and len(self.process.channels) < _MAX_CHANNELS:
+            self.process.channels.add(channel)
+            if len(self.process.senders) < _MAX_CHANNELS:
+                self.process.senders.add(get_native_id())
+            self.keep_sampling(self.process)
+
+    def begin_again(self, folder: str) -> None:
+        """End this process's record, and let the next one begin in another folder."""
+        self._finish()
+        links.forget()
+        self.process, self.folder, self._started_s = None, folder, None
 
     def keep_sampling(self, process: Process) -> None:
         if self._sampler is None and not process.finished:
@@ -305,6 +358,7 @@ class Lifecycle:
         # Freeing the parent's CUDA events would call CUDA, which aborts a forked process.
         self._inherited.append(self.process)
         self.process = self._sampler = None
+        links.forget()
 
 
 def _unique_name() -> str:

@@ -18,7 +18,7 @@ from collections.abc import Callable
 from time import perf_counter
 
 from . import stacks
-from .facts import scheduler_times_s, stat_fields
+from .facts import read_text, scheduler_times_s, stat_fields
 from .hooks import safely
 
 _QUICK_SWITCH_S = 0.00005
@@ -29,6 +29,18 @@ _LAST_GAP_S = 0.2
 _SETTLING_S = 60
 # A running thread stands still for about this long while it hands over the GIL.
 _HAND_OVER_S = 0.0003
+_FUTEX_CALL = {"x86_64": "202", "aarch64": "98", "ppc64le": "221"}.get(os.uname().machine)
+
+
+def sleep_state(task: str) -> int:
+    """Return whether the thread of a /proc folder is RUNNING, BLOCKED or LOCKED."""
+    # Reading lets go of the GIL, so a lone thread that only waited for the GIL reads as running.
+    call = read_text(f"{task}/syscall").partition(" ")[0].strip()
+    if not call:  # not every kernel tells
+        return stacks.BLOCKED if stat_fields(task)[:1] in (["S"], ["D"]) else stacks.RUNNING
+    if call == "running":
+        return stacks.RUNNING
+    return stacks.LOCKED if call == _FUTEX_CALL else stacks.BLOCKED
 
 
 class ThreadClocks:
@@ -46,8 +58,8 @@ class ThreadClocks:
     def mark(self) -> None:
         self._mark = (perf_counter(), self.cpu_s())
 
-    def is_blocked(self) -> bool:
-        """Return whether the thread sleeps. A busy one is spared /proc, which costs it the GIL."""
+    def state(self) -> int:
+        """Return the thread's `sleep_state`. A busy one is spared /proc, which costs it the GIL."""
         (marked_s, marked_cpu_s), cpu_s = self._mark, self.cpu_s()
         elapsed_s = perf_counter() - marked_s
         if (
@@ -55,9 +67,8 @@ class ThreadClocks:
             and marked_cpu_s
             and cpu_s - marked_cpu_s > max(elapsed_s - _HAND_OVER_S, 0.8 * elapsed_s)
         ):
-            return False
-        # Reading lets go of the GIL, so a thread that only waited for the GIL reads as running.
-        return stat_fields(self._task)[:1] in (["S"], ["D"])
+            return stacks.RUNNING
+        return sleep_state(self._task)
 
     def cpu_s(self) -> float | None:
         try:

@@ -25,6 +25,9 @@ _GENERATED = re.compile(r"/__autograph_generated_file|/torchinductor_[^/]*/")
 PROBE_FOLDER = os.path.dirname(os.path.abspath(__file__))
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
+# A thread runs or wants to, or sleeps, or sleeps at a lock. The GIL is one.
+RUNNING, BLOCKED, LOCKED = range(3)
+
 # Numbers of frames, outermost first.
 Stack = tuple[int, ...]
 # Code and line, innermost first.
@@ -142,13 +145,16 @@ def collecting_garbage(phase: str, info: Any) -> None:
 
 
 class Samples:
-    """Sums by phase and stack: seconds running, seconds blocked, and on a GPU three more."""
+    """Sums by phase and stack: seconds running and blocked, three for a GPU, then at a lock."""
 
     def __init__(self) -> None:
         self._sums: dict[tuple[str, Stack], list[float]] = {}
 
-    def add(self, phase: str, stack: Stack, seconds: float, blocked: bool, *device: float) -> None:
-        self._add((phase, stack), [0.0, seconds, *device] if blocked else [seconds, 0.0, *device])
+    def add(self, phase: str, stack: Stack, seconds: float, state: int, *device: float) -> None:
+        amounts = [0.0, seconds, *device] if state else [seconds, 0.0, *device]
+        if state == LOCKED:
+            amounts += [*[0.0] * (3 - len(device)), seconds]
+        self._add((phase, stack), amounts)
 
     def update(self, other: Samples) -> None:
         for key, amounts in list(other._sums.items()):

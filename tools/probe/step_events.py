@@ -11,7 +11,7 @@ import weakref
 from threading import get_ident, main_thread
 from typing import Any
 
-from . import device, facts, loaders, stacks
+from . import device, drained, facts, loaders, stacks
 from .copies import Copies
 from .hooks import describe_error, safely
 from .process import Trainer, lifecycle
@@ -26,7 +26,7 @@ def is_between_waits() -> bool:
     """Return whether this is, or could become, the training thread, with nothing being timed."""
     process = lifecycle.process
     if not isinstance(process, Trainer):
-        return process is None and get_ident() == main_thread().ident
+        return lifecycle.is_undecided and get_ident() == main_thread().ident
     return process.clocks.ident == get_ident() and process.timeline.activity == "running"
 
 
@@ -40,7 +40,10 @@ def begin_iter(loader: Any) -> Any:
 
 def begin_next(iterator: Any) -> Any:
     trainer = _trainer_that_may_wait()
-    return (trainer, True) if trainer and trainer.timeline.begin_next(iterator) else None
+    if trainer is None:
+        drained.note_draw(iterator)
+        return None
+    return (trainer, True) if trainer.timeline.begin_next(iterator) else None
 
 
 def begin_draw(identity: loaders.Identity, starting_pass: bool, for_batch: bool = True) -> Any:
@@ -54,7 +57,7 @@ def begin_draw(identity: loaders.Identity, starting_pass: bool, for_batch: bool 
 
 def _trainer_that_may_wait() -> Trainer | None:
     """Return the trainer, or None if the loader is nested or drained by another thread."""
-    trainer = lifecycle.trainer(lifecycle.process is None and get_ident() == main_thread().ident)
+    trainer = lifecycle.trainer(lifecycle.is_undecided and get_ident() == main_thread().ident)
     if trainer is None or trainer.timeline.activity != "running":
         return None
     if trainer.output.stop_requested:

@@ -18,6 +18,7 @@ import functools
 import sys
 import weakref
 from collections import deque
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
@@ -26,6 +27,7 @@ from .device import DeviceClock, Span
 from .ledger import Ledger, Step
 from .sampler import CpuUse, ThreadClocks
 
+_FRAMEWORKS = ("torch", "tensorflow", "jax")
 _MAX_LEDGERS = 32
 # After this many backward passes on one batch, the data comes from somewhere else.
 _MAX_BACKWARDS_PER_BATCH = 16
@@ -46,13 +48,15 @@ class Timeline:
         self.ledgers = [self.loop]
         self.current = self.loop
         self.activity = "running"
-        self.framework = next((name for name in ("torch", "tensorflow") if name in sys.modules), "")
+        self.framework = next((name for name in _FRAMEWORKS if name in sys.modules), "")
         self.progress = 0
         self.starting_pass = False
         self.reached_limit = False
         self.cpu = CpuUse()
         self.has_peers = False
         self.device: DeviceClock | None = None
+        # For a device that has no clock to read, and can only say whether it is at work.
+        self.device_is_idle: Callable[[], bool] | None = None
         # How many steps the present one stands for, if it is timed in detail, and its spans.
         self.detail_weight = 1
         self._device_spans: list[Span] = []
@@ -86,6 +90,11 @@ class Timeline:
             ledger.note_workers([worker.pid for worker in getattr(iterator, "_workers", ())])
         self._begin_wait(ledger, starting_pass)
         return True
+
+    def known_ledger(self, identity: loaders.Identity) -> Ledger | None:
+        """Return a loader's ledger if it has one. Any thread may ask."""
+        ledgers: dict[bool, Ledger] = self._by_loader.get(identity, {})
+        return ledgers.get(identity.with_grad)
 
     def _ledger_for(self, identity: loaders.Identity) -> Ledger:
         """Return a loader's ledger. It has a second one for passes without gradients."""

@@ -207,6 +207,7 @@ def merge(parts: Sequence[JobEvidence]) -> JobEvidence:
             base.recording,
             trainers=[trainer for part in chosen for trainer in part.recording.trainers],
             workers=[worker for part in parts for worker in part.recording.workers],
+            helpers=[helper for part in parts for helper in part.recording.helpers],
         ),
         gpus=GpuEvidence(
             devices=[device for part in parts for device in part.gpus.devices],

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from stoker.advisor.diagnosis.cores import Cores, FetchTime
 from stoker.advisor.diagnosis.feed import Explanation, Feed, Library, Stage, WorkerPool
+from stoker.advisor.diagnosis.libraries.dataset_remedies import remedies_in
 from stoker.advisor.diagnosis.libraries.kafka import COUNT_PARTITIONS, Kafka
 from stoker.advisor.diagnosis.pipeline import Pipeline, is_safe_to_add_workers
 from stoker.advisor.diagnosis.profile import JobProfile
@@ -28,6 +29,7 @@ from stoker.advisor.report.text import place
 from stoker.advisor.units import counted, duration
 
 NO_WORKERS = "The DataLoader has no workers, so training stops while each batch is made."
+_ONE_THREAD = "The DataLoader has no workers, so the one thread that drains it makes every batch."
 RANDOM_STREAMS_RISK = "Another worker count changes the random streams of augmentations."
 PERSISTENCE_RISK = (
     "Persistent workers miss later changes to the data set object, and change the order of a "
@@ -78,10 +80,12 @@ class DataLoader(Library):
             stages=[self._stage(name, tally) for name, tally in pipeline.stages.items()],
             has_every_stage=True,
             blocked_share=pipeline.fetch.blocked_share,
-            starved_share=pipeline.fetch.starved_share,
+            starved_share=0
+            if _is_slow_on_any_machine(pipeline, cores)
+            else pipeline.fetch.starved_share,
             more_workers=[_more_workers(self.job, pipeline)] if helps else None,
             winnable_share=1 - best_s / pipeline.step_s,
-            summary=None if count else NO_WORKERS,
+            summary=None if count else _ONE_THREAD if pipeline.ledger.is_drained else NO_WORKERS,
             more_prefetch=_deeper_prefetch(pipeline) if count and pipeline.is_uneven else None,
         )
 
@@ -97,6 +101,8 @@ class DataLoader(Library):
             lines=tally,
             cost_share=min(tally.seconds, pipeline.wait_s) / pipeline.step_s if apart else None,
             evidence=list(_use_of_time(pipeline.fetch)),
+            own_fixes=remedies_in(name, tally, (stack for stack, _ in pipeline.fetch_stacks())),
+            blocked_share=pipeline.blocked_share_of(name) if name.kind == "collate" else 0,
         )
 
     def costs(self) -> Costs | None:
@@ -129,15 +135,22 @@ class DataLoader(Library):
 
     def explain_restart(self, share: float) -> Explanation:
         pipeline = self.pipeline
-        evidence = []
+        evidence, location, fixes = [], None, []
         if pipeline.restarts_per_batch:
             each_s = share * pipeline.step_s / pipeline.restarts_per_batch
             count = round(1 / pipeline.restarts_per_batch)
             batches = "batch" if count == 1 else counted(count, "batch")
             evidence.append(f"That is {duration(each_s)} for every {batches}.")
-            for line, seconds in pipeline.start_up.lines()[:1]:
+            for line, seconds in pipeline.start_up().lines()[:1]:
                 if seconds > max(each_s / 3, pipeline.fetch_s):
                     evidence.append(f"Each new worker spends {duration(seconds)} at {place(line)}.")
+            for line, seconds in pipeline.start_up(before_fetching=True).lines()[:1]:
+                if seconds > each_s / 3:
+                    location = line
+                    fixes.append(
+                        f"Make {line.function} ({place(line)}) quicker, or do its work once in "
+                        "the training process: every new worker runs it before its first batch."
+                    )
         where = place(pipeline.location)
         if pipeline.restarts_per_batch > _EVERY_BATCH and not pipeline.ledger.exhausted:
             summary = "A new pass over the loader is started for every batch, and then dropped."
@@ -167,7 +180,7 @@ class DataLoader(Library):
                 risk=PERSISTENCE_RISK,
                 guides=["persistent-workers"],
             )
-        return Explanation(summary, [remedy], evidence)
+        return Explanation(summary, [remedy, *fixes], evidence, location)
 
     def explain_hand_over(self, share: float) -> Explanation:
         pipeline, settings = self.pipeline, self.pipeline.settings
@@ -222,11 +235,20 @@ class DataLoader(Library):
         return Explanation(summary, [remedy], evidence, cause=cause)
 
 
+def _is_slow_on_any_machine(pipeline: Pipeline, cores: Cores) -> bool:
+    """Returns whether training would wait even without the other programs that crowd it."""
+    is_crowded = (cores.used_by_others or 0) >= 0.3 * cores.for_job
+    working = min(max(pipeline.settings.num_workers, 1), cores.for_rank)
+    return is_crowded and pipeline.fetch.unstarved_s / working > pipeline.rest_s
+
+
 def best_count(pipeline: Pipeline, cores: Cores) -> int:
     """Returns the number of workers that keeps up with training, as far as the cores allow."""
     fetch_s = pipeline.fetch.unstarved_s
     cores_each = pipeline.fetch_s * pipeline.fetch.cores / (fetch_s or 1)
     needed = max(math.ceil(HEADROOM * fetch_s / max(pipeline.rest_s, pipeline.serial_s)), 2)
+    if shards := pipeline.loader.shards:
+        needed = min(needed, max(shards // pipeline.rank.trainer.world_size, 1))
     return affordable_workers(needed, cores, cores_each)
 
 
@@ -283,6 +305,8 @@ def _more_workers(job: JobProfile, pipeline: Pipeline) -> PlanItem:
         settings["persistent_workers"] = True
         risk += f" {PERSISTENCE_RISK}"
     action = f"Set {spell(settings)} on the DataLoader{where}."
+    if shards := pipeline.loader.shards:
+        action += f" The stream shares its {counted(shards, 'shard')} among workers by itself."
     if count > cores.for_rank:
         action += " That is more than the cores, as these workers mostly wait."
         risk += " The gain holds only if the storage serves that many requests at once."

@@ -65,6 +65,18 @@ STAGE_KINDS = {
             "shards.",
         },
     ),
+    "sleep": StageKind(
+        Cause.SLOW_TRANSFORM,
+        "Sleeping in {name}",
+        "Remove or shorten the sleep at {place}.",
+    ),
+    "inner_lock": StageKind(
+        Cause.CONTENTION,
+        "Waiting for a lock in {name}",
+        "Find the thread that holds the lock which {place} waits for, and give each thread a "
+        "client or file of its own, or use processes. This is no wait for storage.",
+        guide="loader-threads",
+    ),
     "program": StageKind(
         Cause.SLOW_TRANSFORM,
         "The program that {name} runs",
@@ -112,6 +124,13 @@ _SLEEPING = STAGE_KINDS["blocked"]._replace(
     subject="Sleeping in {name}",
     action="Remove or shorten the sleep at {place}. If it waits for remote data, fetch many "
     "samples a request.",
+)
+_BLOCKED_ELSEWHERE = STAGE_KINDS["blocked"]._replace(
+    action="Cut the waits at {place}: fetch many samples a request, or cache what is fetched."
+)
+_BLOCKED_COLLATION = STAGE_KINDS["collate"]._replace(
+    action="Collation waits at {place}, and does not compute: cache what it asks for, or do that "
+    "once before training."
 )
 
 
@@ -182,9 +201,18 @@ def _slow_stages(job: JobProfile, feed: Feed, pool: WorkerPool) -> Iterator[Diag
             yield _found(feed, STAGE_KINDS[stage.kind].cause, cost, why)
 
 
+def _kind_of(stage: Stage, location: Location | None) -> StageKind:
+    if stage.kind == "blocked" and location and SLEEP.search(location.source):
+        return _SLEEPING
+    if stage.kind == "blocked" and not stage.is_in_dataloader:
+        return _BLOCKED_ELSEWHERE
+    if stage.kind == "collate" and stage.blocked_share > 0.5:
+        return _BLOCKED_COLLATION
+    return STAGE_KINDS[stage.kind]
+
+
 def _explain_stage(stage: Stage, pool: WorkerPool, location: Location | None) -> Explanation:
-    sleeps = stage.kind == "blocked" and location and SLEEP.search(location.source)
-    kind = _SLEEPING if sleeps else STAGE_KINDS[stage.kind]
+    kind = _kind_of(stage, location)
     share = stage.share / (sum(each.share for each in pool.stages) if pool.has_every_stage else 1)
     summary = (
         f"{kind.subject.format(name=stage.name)} takes {share:.0%} of the time to make a batch"
@@ -195,6 +223,7 @@ def _explain_stage(stage: Stage, pool: WorkerPool, location: Location | None) ->
     ways = {None: kind.action, **(kind.otherwise or {})}
     waits = stage.kind == "blocked" or pool.blocked_share > 0.5
     fixes = list(pool.more_workers or ()) if waits else []
+    fixes += stage.own_fixes
     fixes += alternatives(
         ways, kind.guide or CAUSES[kind.cause].guide, name=stage.name, place=place(location)
     )

@@ -1,7 +1,7 @@
 """A process's memory grows: by a leak, or as a forked worker copies its parent's pages."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from stoker.advisor.diagnosis.libraries.tf_times import filling_cache
@@ -30,9 +30,15 @@ def steady_growth(points: Sequence[tuple[float, float]], least: float) -> Growth
     """Returns the rise of (time, value) points, if it is no step or plateau: each third rises."""
     if len(points) < _MIN_POINTS:
         return None
+    # Memory that is given back later was only in use for a moment.
+    times_s, values = zip(*points, strict=True)
+    kept = reversed(list(accumulate(reversed(values), min)))
+    points = list(zip(times_s, kept, strict=True))
     marks = [points[(len(points) - 1) * third // 3] for third in range(4)]
     (start_s, first), (end_s, last) = marks[0], marks[-1]
     if last - first < least or end_s <= start_s:
+        return None
+    if max(before - after for before, after in pairwise(values)) > (last - first) / 2:
         return None
     per_s = (last - first) / (end_s - start_s)
     for (from_s, before), (to_s, after) in pairwise(marks):

@@ -1,15 +1,17 @@
 """Time that the training process spends on anything but the model and the loader."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from operator import methodcaller
 from typing import NamedTuple
 
 from stoker.advisor.diagnosis import parts
 from stoker.advisor.diagnosis.exposure import BETWEEN_OPERATIONS, DISPATCHING, SENDING
+from stoker.advisor.diagnosis.feeders import input_samples
 from stoker.advisor.diagnosis.profile import JobProfile
 from stoker.advisor.diagnosis.rank import RankProfile
-from stoker.advisor.diagnosis.stacks import after_users_code, locate, passes_through
-from stoker.advisor.diagnosis.stages import QUEUE
+from stoker.advisor.diagnosis.stacks import locate
+from stoker.advisor.diagnosis.stages import HELPERS, blocked_kind, is_idle, wait_in
 from stoker.advisor.judging.causes import CAUSES, Cause
 from stoker.advisor.judging.fixes import FixKind, Need, alternatives
 from stoker.advisor.judging.judge import NOTABLE_SHARE, Diagnosis
@@ -121,12 +123,36 @@ _COPY_LESS = (
     "The copies{at} are pinned already: copy fewer bytes (send uint8, and convert on the "
     "GPU), or copy the next batch on a stream of its own while this one trains."
 )
-_FED_BY_A_QUEUE = Advice(
-    Cause.SLOW_BATCH_CODE,
-    "Waiting for a queue that another thread or process fills",
-    "Speed up what fills the queue{at}, or run more of it. If that is a DataLoader in a "
-    "background thread, give it workers, and measure once without the thread to see its stages.",
-)
+# Where the batch code of a loop without a loader does not compute, by what it waits for.
+_WAITING_BATCH_CODE = {
+    "queue": Advice(
+        Cause.SLOW_BATCH_CODE,
+        "Waiting for a queue that another thread or process fills",
+        "Speed up what fills the queue{at}, or run more of it. Stoker could not see what does.",
+    ),
+    "blocked": Advice(
+        Cause.STORAGE_LATENCY,
+        "With no loader, waiting for storage or the network in the loop",
+        "Prefetch the reads{at} in the background, and read a batch's samples in parallel: with "
+        "a thread pool, or with a loader that has workers.",
+    ),
+    "sleep": Advice(
+        Cause.SLOW_BATCH_CODE,
+        "Sleeping while the loop gets each batch ready",
+        "Remove or shorten the sleep{at}.",
+    ),
+    "inner_lock": Advice(
+        Cause.CONTENTION,
+        "Waiting for a lock while the loop gets each batch ready",
+        "Find the thread that holds the lock{at}, and have it hold that for less time.",
+        guide="loader-threads",
+    ),
+}
+_JAX_ACTIONS = {
+    parts.BATCH_CODE: "Speed up the batch code{at}: index whole arrays at once, or make batches "
+    "ahead with Grain or a thread, so that it overlaps with training.",
+    parts.PREPARING: "Move the work{at} into the loader, or into the jitted step.",
+}
 _LARGER_BATCH = "Use a larger batch, which spreads each step's fixed costs over more samples."
 _RIVALS = (*(kind for kind in _ADVICE if kind != SENDING), parts.UNEXPLAINED)
 
@@ -150,8 +176,10 @@ def _costly_parts(job: JobProfile) -> Iterator[Diagnosis]:
         location = rank.parts[kind].location()
         evidence = [f"That is {duration(share * rank.step_s)} a step."] if rank.step_s else []
         pinned = kind == parts.COPY and _uploads_are_pinned(rank)
-        if kind == parts.BATCH_CODE and _waits_at_a_queue(rank, location):
-            advice = _FED_BY_A_QUEUE
+        if kind == parts.BATCH_CODE and (wait := _wait_at(rank, location)):
+            advice = _WAITING_BATCH_CODE[wait]
+        elif rank.trainer.framework == "jax" and kind in _JAX_ACTIONS:
+            advice = advice._replace(action=_JAX_ACTIONS[kind], guide="jax-input")
         elif job.is_tensorflow and kind in _TENSORFLOW_ACTIONS:
             advice = advice._replace(
                 subject=_WITHOUT_TF_DATA if kind == parts.BATCH_CODE else advice.subject,
@@ -173,15 +201,19 @@ def _costly_parts(job: JobProfile) -> Iterator[Diagnosis]:
         )
 
 
-def _waits_at_a_queue(rank: RankProfile, location: Location | None) -> bool:
-    waiting_s = other_s = 0.0
-    for sample in rank.slowest_ledger.samples:
-        stack = rank.trainer.resolve(sample.stack)
+def _wait_at(rank: RankProfile, location: Location | None) -> str | None:
+    """Returns what the batch code waits for on that line. None if it mostly computes."""
+    seconds: dict[str | None, float] = defaultdict(float)
+    for stack, sample in input_samples(rank):
         if locate(stack) == location:
-            is_queue = passes_through(after_users_code(stack), QUEUE)
-            waiting_s += sample.blocked_s * is_queue
-            other_s += sample.running_s + sample.blocked_s * (not is_queue)
-    return waiting_s > other_s
+            wait: str | None = blocked_kind(stack, sample.is_locked)
+            if is_idle(stack, sample.is_locked):
+                wait = "queue"
+            elif wait_in(stack) in HELPERS or (wait == "blocked" and sample.is_locked):
+                wait = None  # other threads or programs compute for it
+            seconds[wait] += sample.blocked_s
+            seconds[None] += sample.running_s
+    return max(seconds, key=seconds.__getitem__, default=None)
 
 
 def _uploads_are_pinned(rank: RankProfile) -> bool:

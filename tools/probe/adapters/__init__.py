@@ -14,6 +14,15 @@ if TYPE_CHECKING:
 # Each adapter's file in this package, and the modules that it patches as the job imports them.
 PATCHED_MODULES = {
     "dali": ["nvidia.dali.plugin.pytorch"],
+    "grain": ["grain._src.python.dataset.dataset"],
+    "jax": ["jax"],
+    "nodes": ["torchdata.nodes.loader"],
+    "pipes": ["multiprocessing.connection"],
+    "ray_data": [
+        "ray.data._internal.block_batching.iter_batches",
+        "ray.data._internal.execution.operators.map_transformer",
+    ],
+    "spdl": ["spdl.pipeline._build"],
     "tf_data": [
         "tensorflow.python.data.experimental.service.server_lib",
         "tensorflow.python.data.ops.dataset_ops",

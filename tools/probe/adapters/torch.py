@@ -68,6 +68,7 @@ class TorchAdapter(LoaderAdapter):
             "built_at": loaders.built_at(loader),
             "dataset": type(loader.dataset).__name__,
             "iterable": isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset),
+            "shards": _own_shards(loader.dataset),
             "restarts_cost": bool(workers),
             "batches_made_ahead": workers * (settings.get("prefetch_factor") or 0),
         }
@@ -92,6 +93,14 @@ def _hook_optimizers(module: Any) -> None:
             safely(step_events.end_optimizer_step, id(optimizer))
 
     module.register_optimizer_step_post_hook(after_step)
+
+
+def _own_shards(dataset: Any) -> int | None:
+    """Return the shard count of a Hugging Face stream, which splits them among workers itself."""
+    if type(dataset).__name__ == "IterableDatasetShard":  # Accelerate's wrapper
+        dataset = dataset.dataset
+    stream = getattr(sys.modules.get("datasets.iterable_dataset"), "IterableDataset", ())
+    return int(dataset.n_shards) if isinstance(dataset, stream) else None
 
 
 def _plain(value: Any) -> Any:
