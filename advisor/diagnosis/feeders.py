@@ -10,17 +10,16 @@ from typing import Literal, NamedTuple
 from stoker.advisor.diagnosis import parts
 from stoker.advisor.diagnosis.rank import RankProfile
 from stoker.advisor.diagnosis.stacks import Tally, as_location
-from stoker.advisor.diagnosis.stages import StageName, is_idle, stage_in_fetch, wait_in
+from stoker.advisor.diagnosis.stages import GIL_CORES, StageName, is_idle, stage_in_fetch, wait_in
 from stoker.tools.evidence.processes import Feeders, HelperRecord, ProcessRecord, ThreadPool
 from stoker.tools.evidence.stacks import Sample, Stack, users_frame
 
-INPUT_PARTS = (parts.WAIT, parts.RESTART, parts.BATCH_CODE)
+INPUT_PARTS = (parts.WAIT, parts.RESTART, parts.BATCH_CODE, parts.GIL_WAIT)
 # Where a thread's or a process's own frames begin. A forked one's outer frames are its parent's.
 _ENTRY = re.compile(r"/(threading|multiprocessing/process)\.py:_bootstrap|/ray/.*:main_loop$")
-# Threads that run for this much of the time between them can be waiting for each other's GIL.
-_GIL_CORES = 0.5
 # A process that works less than this, beside the busiest, is a spare.
 _SPARE_SHARE = 0.1
+_LEAST_GIL_SHARE = 0.03
 
 
 class Seen(NamedTuple):
@@ -45,6 +44,7 @@ class FeederPool:
     seconds: dict[str, float]
     # Of the time that they were ready to run, the share without a CPU.
     queued_share: float = 0
+    cpu_s: float = 0
 
     @cached_property
     def work_s(self) -> float:
@@ -63,15 +63,21 @@ class FeederPool:
         return min(work_s / self.seconds[phase] / self.size, 1)
 
     @cached_property
-    def _ready_share(self) -> float:
-        return sum(each.sample.running_s for each in self.work) / (self.work_s or 1)
-
-    @cached_property
     def gil_share(self) -> float:
-        """The share of their work spent at a lock that no line of theirs takes: the GIL."""
-        if self.size < 2 or self._ready_share * self.at_work < _GIL_CORES:
+        """The share of their work spent waiting for the GIL, which one thread holds at a time."""
+        locked_s = sum(map(_unexplained_lock_s, self.work))
+        running_s = sum(each.sample.running_s for each in self.work)
+        wall_s = sum(self.seconds.values())
+        if self.size < 2 or running_s < GIL_CORES * wall_s:
             return 0
-        return sum(map(_unexplained_lock_s, self.work)) / self.work_s
+        # A thread that waits for it keeps waking to ask, and on a busy machine then looks ready.
+        if self.kind == "thread" and locked_s > _LEAST_GIL_SHARE * self.work_s:
+            locked_s += max(running_s - max(wall_s, self.cpu_s), 0)
+        return locked_s / self.work_s
+
+    @property
+    def _ready_share(self) -> float:
+        return max(1 - self.blocked_share - self.gil_share, 0)
 
     @property
     def running_share(self) -> float:
@@ -94,7 +100,8 @@ class FeederPool:
             stack, sample = each
             # A program or a native pool that it waits for is taken to compute.
             blocked_s = 0 if wait_in(stack) in ("program", "pool") else sample.blocked_s
-            if self.gil_share:
+            # A lone thread is also caught now and then as it takes the GIL back from the sampler.
+            if self.gil_share or sample.running_s > sample.locked_s:
                 blocked_s = max(blocked_s - _unexplained_lock_s(each), 0)
             for blocked, seconds in ((False, each.seconds - blocked_s), (True, blocked_s)):
                 if seconds > 0:
@@ -136,6 +143,7 @@ def awaited_feeders(rank: RankProfile) -> Feeders | None:
         each
         for each in rank.slowest_ledger.feeders
         if frames.issuperset(rank.trainer.resolve(each.waited_at))
+        or parts.share_the_gil(rank.trainer, each)
     ]
     return max(found, key=lambda each: each.seconds.get("awaited", 0), default=None)
 
@@ -162,6 +170,7 @@ def feeder_pools(rank: RankProfile, helpers: Sequence[HelperRecord]) -> list[Fee
             work_of(rank.trainer, pool.samples),
             feeders.seconds,
             _queued_share([pool]),
+            pool.cpu_s,
         )
         for pool in feeders.pools
     ]

@@ -7,8 +7,9 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from stoker.advisor.diagnosis.stacks import Activity, Tally, activity_of, passes_through
+from stoker.advisor.diagnosis.stages import GIL_CORES, blocked_kind, is_idle
 from stoker.advisor.report.schema import Group
-from stoker.tools.evidence.processes import Ledger, TrainerRecord
+from stoker.tools.evidence.processes import Feeders, Ledger, TrainerRecord
 from stoker.tools.evidence.stacks import Stack, runs_before, users_frame
 
 
@@ -22,6 +23,7 @@ class Kind(NamedTuple):
 WAIT = Kind("waiting for a batch", "input")
 RESTART = Kind("starting epochs", "input")
 BATCH_CODE = Kind("making the batch", "input")
+GIL_WAIT = Kind("waiting for the GIL, which loading threads keep", "input")
 COPY = Kind("copying to the GPU", "input")
 LATE_RANKS = Kind("waiting for another rank's batch", "input")
 COLLECTIVES = Kind("waiting for other ranks", "communication")
@@ -86,6 +88,8 @@ class Seen(NamedTuple):
     seconds: float
     # Of those, with an idle GPU.
     idle_share: float = 0
+    # And at a lock, such as the GIL.
+    locked_share: float = 0
 
 
 class Evaluation(NamedTuple):
@@ -111,9 +115,13 @@ def split_phases(
     for samples in seen.values() if while_idle else ():
         samples[:] = [each._replace(seconds=each.seconds * each.idle_share) for each in samples]
     phases: dict[str, Parts] = {}
+    loses_gil = any(share_the_gil(trainer, feeders) for feeders in ledger.feeders)
     for phase, seconds in ledger.seconds.items():
         parts = phases[phase] = defaultdict(Tally)
         for kind, sample in namer.name(phase, seen[phase]):
+            if loses_gil and kind.group != "input":
+                parts[GIL_WAIT].add(None, sample.seconds * sample.locked_share)
+                sample = sample._replace(seconds=sample.seconds * (1 - sample.locked_share))
             if at_gil and kind in (OWN_CODE, PREPARING):
                 parts[at_gil].add(None, sample.seconds)
             else:
@@ -121,6 +129,17 @@ def split_phases(
         if not (seen[phase] or while_idle):
             parts[usual_kind(phase)].add(None, seconds)
     return phases
+
+
+def share_the_gil(trainer: TrainerRecord, feeders: Feeders) -> bool:
+    """Returns whether the threads keep one core busy between them, and queue for their turns."""
+    running_s = queueing_s = 0.0
+    for sample in (sample for pool in feeders.pools for sample in pool.samples):
+        stack = trainer.resolve(sample.stack)
+        if not is_idle(stack, sample.is_locked):
+            running_s += sample.running_s
+            queueing_s += sample.locked_s * (blocked_kind(stack, True) != "inner_lock")
+    return min(running_s, queueing_s) > GIL_CORES * sum(feeders.seconds.values())
 
 
 def usual_kind(phase: str) -> Kind:
@@ -144,7 +163,9 @@ def _scaled_samples(
         told_by = tuple(f for f in stack if "/torch/optim/" not in f.file) if in_closure else stack
         activity = activity_of(told_by, trainer.world_size > 1, trainer.uses_cuda, while_idle)
         seconds = own_s / sampled_s[sample.phase] * ledger.seconds.get(sample.phase, 0)
-        seen[sample.phase].append(Seen(stack, activity, seconds, sample.idle_s / own_s))
+        seen[sample.phase].append(
+            Seen(stack, activity, seconds, sample.idle_s / own_s, sample.locked_s / own_s)
+        )
     return seen
 
 

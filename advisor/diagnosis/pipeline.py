@@ -189,6 +189,7 @@ class Pipeline:
         found: dict[StageName, Tally] = defaultdict(Tally)
         for name, tally in sampled.items():
             found[name].absorb(tally, scale)
+        _charge_garbage_to_its_maker(found)
         if self.settings.num_workers:
             self._add_trainer_stages(found)
         ranked = sorted(found.items(), key=lambda item: -item[1].seconds)
@@ -239,6 +240,20 @@ class Pipeline:
                     seconds = (sample.running_s + sample.blocked_s) / len(self.workers)
                     tally.add(users_frame(worker.own_stack(sample.stack)), seconds)
         return tally
+
+
+def _charge_garbage_to_its_maker(stages: dict[StageName, Tally]) -> None:
+    """Counts collections as part of a costly function whose allocations set them off."""
+    garbage = next((name for name in stages if name.kind == "garbage"), None)
+    where = stages[garbage].location() if garbage else None
+    if garbage is None or where is None or "collect(" in where.source:
+        return
+    for name, tally in stages.items():
+        line = tally.location()
+        is_there = line and (line.file, line.function) == (where.file, where.function)
+        if name != garbage and is_there and tally.seconds > stages[garbage].seconds / 3:
+            tally.absorb(stages.pop(garbage))
+            return
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ CONTENDED_SHARE = 0.3
 HELPERS: tuple[Wait, ...] = ("program", "pool", "producer")
 # What uses fewer cores than this, while it is waited for, is itself waiting.
 BLOCKED_CORES = 0.4
+# Threads that run for this much of the time between them can be waiting for each other's GIL.
+GIL_CORES = 0.5
 QUEUE = re.compile(r"/(queue|multiprocessing/queues)\.py:get$")
 SLEEP = re.compile(r"\bsleep\(")
 

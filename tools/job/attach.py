@@ -23,7 +23,13 @@ from stoker.tools.evidence.job import JobEvidence, Launch, Silence
 from stoker.tools.evidence.processes import CpuLimits
 from stoker.tools.gpu.sampler import GpuSampler, job_devices
 from stoker.tools.job.host import HostSampler
-from stoker.tools.job.sampled import ObservedProcess, StackCounts, as_recording, outside_frame
+from stoker.tools.job.sampled import (
+    MAIN_THREAD,
+    ObservedProcess,
+    StackCounts,
+    as_recording,
+    outside_frame,
+)
 from stoker.tools.job.tree import ProcessTree
 from stoker.tools.probe import facts
 
@@ -32,7 +38,7 @@ _POLL_S = 0.25
 _LEAST_SILENCE_S = 5
 _RATE_HZ = 50
 _PATIENCE_S = 5
-_THREAD_NAME = re.compile(r"Process (\d+) Thread (\w+)")
+_THREAD_NAME = re.compile(r'Process (\d+) Thread (\w+)( "MainThread")?')
 
 
 def watch_from_outside(
@@ -75,8 +81,9 @@ def watch_from_outside(
     watched_s = window_unix_s[1] - window_unix_s[0]
     if not recording.trainers:
         raise StokerError(
-            f"No PyTorch training was seen under PID {pid} in {watched_s:.0f} s. "
-            "Check the PID, or attach again once the job has started to train."
+            f"No PyTorch or JAX training was seen under PID {pid} in {watched_s:.0f} s. "
+            "Check the PID, or attach again once the job has started to train. A JAX loop that "
+            "has no loader, and never waits for the device, can be seen only by `stoker run`."
         )
     frozen = watched_s >= _LEAST_SILENCE_S and any(each.silent_s for each in recording.trainers)
     busy_cores = sum(each.used.process_s for each in observed.values()) / watched_s
@@ -110,6 +117,7 @@ def _observe(process: psutil.Process, observed: dict[int, ObservedProcess]) -> N
             rank=rank,
             world_size=world_size,
             uses_cuda="/dev/nvidia" in mapped,
+            imports_jax="/jaxlib/" in mapped,
             imports_kafka="/confluent_kafka/" in mapped,
             cpu_limits=CpuLimits(**facts.cpu_limits(process.pid, variables)),
             host=os.uname().nodename,
@@ -190,7 +198,7 @@ class PySpy:
             if name := _THREAD_NAME.match(profile.name):
                 for sample in profile.samples:
                     stack = tuple(frame for number in sample if (frame := frames[number]))
-                    counts[int(name[1]), name[2]][stack] += 1
+                    counts[int(name[1]), MAIN_THREAD if name[3] else name[2]][stack] += 1
         return counts
 
 

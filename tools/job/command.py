@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import shutil
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -25,6 +26,21 @@ export {FOLDER_VARIABLE}="$folder"
 mkdir -p "$folder"
 exec "$@"
 """
+_NOTEBOOK_EXTENSION = '''\
+"""Stoker's probe for a notebook. Run this file with %run, then start a cell with %%stoker."""
+import importlib.util
+import os
+import sys
+
+from IPython import get_ipython
+
+if "_stoker_probe" not in sys.modules:
+    _path = os.path.join(os.path.dirname(os.path.abspath(__file__)), "probe", "__init__.py")
+    _spec = importlib.util.spec_from_file_location("_stoker_probe", _path)
+    sys.modules[_spec.name] = importlib.util.module_from_spec(_spec)
+    _spec.loader.exec_module(sys.modules[_spec.name])
+importlib.import_module("_stoker_probe.notebook").register(get_ipython(), {python!r})
+'''
 
 
 class LaunchError(StokerError):
@@ -102,6 +118,7 @@ def export_probe(folder: Path) -> dict[str, str]:
         (folder / "recordings").mkdir()
         (folder / "watch").write_text(_WRAPPER)
         (folder / "watch").chmod(0o755)
+        (folder / "notebook.py").write_text(_NOTEBOOK_EXTENSION.format(python=sys.executable))
     except OSError as error:
         raise StokerError(f"Cannot write the probe to {folder}: {error.strerror}.") from error
     return {

@@ -8,15 +8,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from msgspec.structs import replace
+
 from stoker.tools.evidence.job import Recording
 from stoker.tools.evidence.processes import (
     UNNAMED_DATASET,
     CpuLimits,
     CpuUse,
+    Feeders,
     Fetches,
     Ledger,
     LoaderRecord,
     LoaderSettings,
+    ThreadPool,
     TrainerRecord,
     WorkerRecord,
 )
@@ -36,6 +40,10 @@ StackCounts = dict[tuple[int, str], Counter[Stack]]
 # Unix time, then seconds of thread CPU, process CPU and run-queue delay.
 CpuReading = tuple[float, float, float, float]
 _ANY_STANDARD_LIBRARY = re.compile(r"/lib(64)?/python3\.\d+t?/")
+MAIN_THREAD = "main"
+# Loaders whose threads run in their own files, by the names that their adapters give them.
+_PIPELINES = {"grain": "/grain/_src/", "torchdata.nodes": "/torchdata/nodes/", "spdl": "/spdl/"}
+_TAKING = (("/queue.py", "get"), ("/concurrent/futures/_base.py", "result"))
 
 
 @dataclass
@@ -51,6 +59,7 @@ class ObservedProcess:
     first: CpuReading
     last: CpuReading
     imports_kafka: bool = False
+    imports_jax: bool = False
 
     @property
     def used(self) -> CpuUse:
@@ -121,6 +130,8 @@ def as_recording(
         for (pid, thread), counts in everything.items()
         if pid in observed
     ]
+    names = [name for pid, name in everything if pid in observed]
+    mains = [thread for thread, name in zip(threads, names, strict=True) if name == MAIN_THREAD]
     workers = [thread for thread in threads if thread.has("/worker.py", function="_worker_loop")]
     candidates = [
         thread
@@ -128,14 +139,56 @@ def as_recording(
         if all(thread.pid != worker.pid for worker in workers)
         and thread.has("/torch/autograd/", "/torch/nn/", "/dataloader.py")
     ]
+    candidates += [main for main in mains if main not in workers and _runs_jax(main, threads)]
     trainers = {thread.pid: thread for thread in sorted(candidates, key=_trainer_likelihood)}
     return Recording(
         trainers=[
-            _trainer(thread, [w for w in workers if thread.pid in w.seen.ancestors], window_unix_s)
+            _trainer(
+                thread,
+                [w for w in workers if thread.pid in w.seen.ancestors],
+                [t for t in threads if t.pid == thread.pid and t is not thread],
+                window_unix_s,
+            )
             for thread in trainers.values()
         ],
         workers=[_worker(thread, number) for number, thread in enumerate(workers)],
     )
+
+
+def _runs_jax(main: _Thread, threads: list[_Thread]) -> bool:
+    """Return whether a JAX loop shows. Its compiled steps leave no frames to know it by."""
+    if not main.seen.imports_jax:
+        return False
+    has_loader = _pipeline_of([thread for thread in threads if thread.pid == main.pid])
+    return bool(has_loader) or any(_takes(s) or _awaits_jax(s) for s in main.counts)
+
+
+def _pipeline_of(threads: list[_Thread]) -> str | None:
+    found = (name for name, files in _PIPELINES.items() if any(t.has(files) for t in threads))
+    return next(found, None)
+
+
+def _takes(stack: Stack) -> bool:
+    return any(_has(stack, *call) for call in _TAKING)
+
+
+def _awaits_jax(stack: Stack) -> bool:
+    return bool(stack) and (_has(stack, "/jax/_src/") or "block_until_ready" in stack[-1].source)
+
+
+def _feeders(thread: _Thread, others: list[_Thread], library: str | None) -> list[Feeders]:
+    """Return the threads that run in the loader's files. No link can be seen from outside."""
+    pools: dict[str, list[Sample]] = defaultdict(list)
+    for other in others:
+        if library and other.has(_PIPELINES[library], "/concurrent/futures/thread.py"):
+            other.frames = thread.frames  # their stacks go into the same record
+            own = (f.function for f in other.usual_stack if not f.file.endswith("/threading.py"))
+            name = next(own, "")
+            pools["executor" if name == "_worker" else name] += [
+                other.sample("ahead", stack) for stack in other.counts
+            ]
+    found = [ThreadPool(name=name, samples=samples) for name, samples in pools.items()]
+    return [Feeders(seconds={"ahead": thread.seen.used.wall_s}, pools=found)] if found else []
 
 
 def _trainer_likelihood(thread: _Thread) -> tuple[bool, bool]:
@@ -159,14 +212,25 @@ def _worker(thread: _Thread, number: int) -> WorkerRecord:
 
 
 def _trainer(
-    thread: _Thread, workers: list[_Thread], window_unix_s: tuple[float, float]
+    thread: _Thread,
+    workers: list[_Thread],
+    others: list[_Thread],
+    window_unix_s: tuple[float, float],
 ) -> TrainerRecord:
     seen = thread.seen
     backward_at = next((s for s, _ in thread.counts.most_common() if _is_backward(s)), ())
     has_loader = bool(workers) or thread.has("/dataloader.py")
+    library = None if has_loader else _pipeline_of([thread, *others])
+    is_jax = seen.imports_jax and not backward_at
+    loop_depth = None
+    if is_jax and not (has_loader or library):
+        backward_at = next((s for s, _ in thread.counts.most_common() if _awaits_jax(s)), ())
+        loop_depth = _loop_depth(backward_at, thread) if backward_at else None
     samples = []
     for stack in thread.counts:
-        sample = thread.sample(_phase(stack, backward_at, has_loader, bool(workers)), stack)
+        phase = _phase(stack, backward_at, has_loader or bool(library), bool(workers))
+        is_drawing = _has(stack, _PIPELINES[library]) if library else is_jax and _takes(stack)
+        sample = thread.sample("wait" if is_drawing else phase, stack)
         if sample.phase == "backward" and seen.world_size > 1 and not seen.uses_cuda:
             # On CPUs, a backward pass that is not running waits for other ranks.
             samples.append(Sample("reduce", sample.stack, 0, sample.blocked_s))
@@ -176,8 +240,11 @@ def _trainer(
     for sample in samples:
         seconds[sample.phase] += sample.running_s + sample.blocked_s
     busy = [worker for worker in workers if worker.fetches().seconds] or workers
+    loader = _loader([thread, *busy], busy) if has_loader or library else None
     ledger = Ledger(
-        loader=_loader([thread, *busy], busy) if has_loader else None,
+        loader=replace(loader, recorded_library=library) if loader and library else loader,
+        feeders=_feeders(thread, others, library),
+        loop_depth=loop_depth,
         backwards=int(bool(backward_at)),
         steps=None,
         seconds=seconds,
@@ -193,6 +260,7 @@ def _trainer(
         pid=thread.pid,
         rank=seen.rank,
         world_size=seen.world_size,
+        framework="jax" if is_jax else "torch",
         uses_cuda=seen.uses_cuda,
         imports_kafka=any(each.seen.imports_kafka for each in (thread, *workers)),
         cpu_limits=seen.cpu_limits,
@@ -206,6 +274,16 @@ def _trainer(
         ledgers=[ledger],
         frames=list(thread.frames),
     )
+
+
+def _loop_depth(step: Stack, thread: _Thread) -> int:
+    """Return how many of a step's frames lead to the loop: the first that is seen on two lines."""
+    for depth in range(1, len(step)):
+        if any(
+            s[: depth - 1] == step[: depth - 1] and s[:depth] != step[:depth] for s in thread.counts
+        ):
+            return depth
+    return 1
 
 
 def _loader(threads: list[_Thread], workers: list[_Thread]) -> LoaderRecord:

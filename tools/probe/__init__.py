@@ -21,6 +21,8 @@ FOLDER = os.environ.get(FOLDER_VARIABLE, "")
 # Files that say how far the probe got. Despite its name, any library may leave the second.
 PYTHON_NOTE, LIBRARY_NOTE, FAULT_NOTE = "saw-python", "saw-torch", "fault"
 
+_is_patching = False
+
 
 def install() -> None:
     """Arrange to patch each library as the job imports it, unless a trial takes over."""
@@ -35,7 +37,15 @@ def install() -> None:
 
         if trial.install(FOLDER):
             return
+    patch_libraries()
 
+
+def patch_libraries() -> None:
+    """Patch each library that is imported already, and the others as they come. Only once."""
+    global _is_patching
+    if _is_patching:
+        return
+    _is_patching = True
     owners = {module: name for name, each in adapters.PATCHED_MODULES.items() for module in each}
 
     def patch(module: ModuleType) -> None:
@@ -44,11 +54,18 @@ def install() -> None:
         except Exception as error:
             leave_note(FOLDER, FAULT_NOTE, f"it could not patch {module.__name__}: {error!r}")
 
+    for name in owners:
+        if name in sys.modules:
+            patch(sys.modules[name])
     when_imported(owners, patch)
 
 
 def leave_note(folder: str, name: str, text: str = "") -> None:
     """Write a note, by which the report says how far the probe got if it recorded nothing."""
+    # A notebook has a folder only while a cell is measured.
+    folder = folder or os.environ.get(FOLDER_VARIABLE, "")
+    if not folder:
+        return
     try:
         with open(os.path.join(folder, name), "w", encoding="utf-8") as note:
             note.write(text)

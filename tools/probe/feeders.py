@@ -94,10 +94,14 @@ class Waits:
         self._feeders: dict[links.Site, Feeders] = {}
         self._samples_left: dict[links.Site, int] = {}
 
-    def sample(self, raw_stack: stacks.RawStack, seconds: float, is_blocked: bool) -> None:
-        here = links.site_of(raw_stack) if is_blocked else None
+    def sample(self, raw_stack: stacks.RawStack, seconds: float, state: int) -> None:
+        here = links.site_of(raw_stack) if state != stacks.RUNNING else None
         if here and (here in self._feeders or self._begin_following(here, raw_stack)):
             self._samples_left[here] = _SAMPLES_AFTER_WAIT
+        elif state == stacks.LOCKED:  # perhaps at the GIL, which its feeders may keep
+            for site in links.linked_sites()[-_MAX_SITES:]:
+                if site in self._feeders or self._begin_following(site, raw_stack):
+                    self._samples_left[site] = self._samples_left.get(site) or 1
         for site, left in self._samples_left.items():
             if left:
                 self._samples_left[site] = left - 1

@@ -32,12 +32,21 @@ sources: dict[Site | int, set[Source]] = {}
 training_thread: int | None = None
 
 
-@functools.cache  # once
 def follow_threads() -> None:
+    _follow_conditions()
+    if loops := sys.modules.get("asyncio.base_events"):
+        _follow_event_loops(loops)
+
+
+@functools.cache  # once
+def _follow_conditions() -> None:
     around(threading.Condition, "notify", _note_waker)
     around(threading.Condition, "wait", lambda condition, *_: condition, _note_woken)
-    if loops := sys.modules.get("asyncio.base_events"):
-        around(loops.BaseEventLoop, "call_soon_threadsafe", _note_loop_waker)
+
+
+@functools.cache  # once
+def _follow_event_loops(module: Any) -> None:
+    around(module.BaseEventLoop, "call_soon_threadsafe", _note_loop_waker)
 
 
 def _note_waker(condition: Any, *_: Any) -> None:
@@ -87,6 +96,10 @@ def calling_site() -> Site | None:
     while frame is not None and is_plumbing(frame.f_code.co_filename):
         frame = frame.f_back
     return None if frame is None else (frame.f_code, frame.f_lineno)
+
+
+def linked_sites() -> list[Site]:
+    return [waiter for waiter in list(sources) if not isinstance(waiter, int)]
 
 
 def site_of(raw_stack: stacks.RawStack) -> Site | None:

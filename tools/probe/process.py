@@ -148,6 +148,7 @@ class Trainer(Process):
         self._cpu_limits = facts.cpu_limits(os.getpid(), os.environ)
         self._debug_modes: Counter[str] = Counter()
         self._checks = 0
+        self._earlier_error = getattr(sys, "last_value", None)  # as of a notebook's earlier cell
         self._last_busy: tuple[stacks.RawStack, float] = ([], -math.inf)
 
     def on_sample(self, raw_stack: stacks.RawStack, seconds: float) -> None:
@@ -167,7 +168,7 @@ class Trainer(Process):
         sample[2] = self._state_at(raw_stack)
         ledger = self.timeline.current
         if ledger.steps and ledger.hides_its_feeders and not self.timeline.reached_limit:
-            ledger.waits.sample(raw_stack, seconds, bool(sample[2]))
+            ledger.waits.sample(raw_stack, seconds, sample[2])
 
     def check_settings_if_due(self) -> None:
         backwards = self.timeline.current.backwards
@@ -202,7 +203,7 @@ class Trainer(Process):
     def finish(self) -> None:
         self.timeline.close_last_step(if_trained=True)
         error = getattr(sys, "last_value", None)
-        if error is not None:
+        if error is not None and error is not self._earlier_error:
             self.error = describe_error(error)
         super().finish()
         self.output.write_heartbeat()

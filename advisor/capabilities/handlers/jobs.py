@@ -163,5 +163,7 @@ def export(arguments: ExportArguments, context: Context) -> Report:
         *(f"  {name}={shlex.quote(value)}" for name, value in variables.items()),
         "Then, during the job or after it:",
         f"  stoker analyze {shlex.quote(str(folder / 'recordings'))}",
+        "In a notebook, run this once, and then start a training cell with %%stoker:",
+        f"  %run {shlex.quote(str(folder / 'notebook.py'))}",
     ]
     return Report(command="probe export", summary="\n".join(lines))

@@ -14,6 +14,7 @@ from stoker.advisor.diagnosis.feeders import (
     input_samples,
 )
 from stoker.advisor.diagnosis.libraries.dataset_remedies import remedies_in
+from stoker.advisor.diagnosis.parts import GIL_WAIT
 from stoker.advisor.diagnosis.profile import JobProfile
 from stoker.advisor.diagnosis.stacks import Tally, locate
 from stoker.advisor.diagnosis.stages import is_idle
@@ -85,7 +86,8 @@ class Background(Library):
     def _waited_share(self) -> float:
         """The share of the step that is lost waiting for others."""
         sampled_s = sum(each.seconds for each in input_samples(self.rank))
-        return self.rank.share(*INPUT_PARTS) * (1 - self._inline.work_s / (sampled_s or 1))
+        lost, at_gil = self.rank.share(*INPUT_PARTS), self.rank.share(GIL_WAIT)
+        return lost - (lost - at_gil) * self._inline.work_s / (sampled_s or 1)
 
     @cached_property
     def _slowest(self) -> FeederPool | None:
@@ -138,9 +140,7 @@ class Background(Library):
         evidence = [use]
         if not is_inline:
             busy = pool.busy_share("awaited")
-            evidence.insert(
-                0, f"It runs on {who}, busy for {busy:.0%} of training's wait."
-            )
+            evidence.insert(0, f"It runs on {who}, busy for {busy:.0%} of training's wait.")
         if pool.gil_share >= _GIL_SHARE:
             evidence.append(f"Another {pool.gil_share:.0%} is spent waiting for the GIL.")
         batch_s = self._batch_s(pool, wait_share)
@@ -170,7 +170,7 @@ class Background(Library):
             more_workers=None if is_inline else self._more_workers(pool, wait_share),
             summary=f"{who} cannot make batches as fast as training uses them.",
             winnable_share=wait_share / 2,
-            lacks_cores=pool.starved_share >= _STARVED_SHARE and self.job.cores.are_full,
+            lacks_cores=pool.starved_share >= _STARVED_SHARE and pool.gil_share < _GIL_SHARE and self.job.cores.are_full,
         )
 
     def _batch_s(self, pool: FeederPool, wait_share: float) -> float | None:
@@ -200,9 +200,7 @@ class Background(Library):
         waits = pool.blocked_share > 0.5
         risk = _BLOCKED_RISK if waits else "Each takes memory, and may draw other random numbers."
         if pool.kind == "thread" and not waits:
-            risk = (
-                "Threads help only if that code lets go of the GIL. If not, use processes."
-            )
+            risk = "Threads help only if that code lets go of the GIL. If not, use processes."
         # Only a pool that waits, and never rests, is sure to gain in proportion to its size.
         is_sure = waits and pool.busy_share("ahead") > 0.5 and self.rank.step_s
         speedup = 1 / Costs(model_s=rest, blocked_s=size, workers=count).step_s
