@@ -221,6 +221,9 @@ TUNING = (
     *(each for case in (*CASES, *_TWO_FAULTS) for each in _at_each_level(case)),
     *DALI_CASES,
     *TF_CASES,
+    Case("lib_own_threads", "input", "storage_latency"),
+    Case("lib_grain_processes", "input", "slow_transform"),
+    Case("lib_spdl", "input", "storage_latency"),
 )
 QUICK = {
     "healthy-far",
@@ -243,9 +246,23 @@ def _two_levels(case: Case, *edits: tuple[str, str]) -> tuple[Case, Case]:
 
 _DECODES_ALONE = ("slow_transform", "too_few_workers", "cpu_limit")
 
+# Ray listens on every interface, and may ask who hosts it: it gets a network of its own.
+_LOOPBACK_ONLY = ("unshare", "-Urn", "sh", "-c", 'ip link set lo up && exec "$@"', "-")
+_LATER_ANSWERS = ("0.006", "0.015")
+_LIBRARY_CASES = (
+    *_two_levels(Case("lib_nodes", "input", "storage_latency"), _LATER_ANSWERS),
+    *_two_levels(Case("lib_grain", "input", "storage_latency"), _LATER_ANSWERS),
+    *_two_levels(Case("lib_spdl_photos", "input", "slow_transform"), ("side=700", "side=1100")),
+    *_two_levels(Case("lib_monai", "input", "slow_transform"), ("90_000", "250_000")),
+    *_two_levels(
+        Case("lib_ray", "input", "slow_transform", launcher=_LOOPBACK_ONLY), ("90_000", "250_000")
+    ),
+)
+
 # No rule was tuned on these. Neither they nor Stoker may be adjusted to make one pass. Each label
 # follows from how its job is built, and was checked by the job's own clock, unwatched.
 HELD_OUT = (
+    *_LIBRARY_CASES,
     *_two_levels(Case("healthy_photos", "compute"), ("side=32", "side=200")),
     *_two_levels(Case("healthy_token_windows", "compute"), ("depth=10", "depth=3")),
     *_two_levels(

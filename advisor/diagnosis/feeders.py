@@ -11,6 +11,7 @@ from stoker.advisor.diagnosis import parts
 from stoker.advisor.diagnosis.rank import RankProfile
 from stoker.advisor.diagnosis.stacks import Tally, as_location
 from stoker.advisor.diagnosis.stages import GIL_CORES, StageName, is_idle, stage_in_fetch, wait_in
+from stoker.advisor.report.schema import Location
 from stoker.tools.evidence.processes import Feeders, HelperRecord, ProcessRecord, ThreadPool
 from stoker.tools.evidence.stacks import Sample, Stack, users_frame
 
@@ -132,7 +133,12 @@ def input_samples(rank: RankProfile) -> list[Seen]:
     seen = [Seen(rank.trainer.resolve(sample.stack), sample) for sample in ledger.samples]
     if ledger.loader:
         return [each for each in seen if each.sample.phase in ("wait", "restart")]
-    lines = {line for line, _ in rank.thread_parts.get(parts.BATCH_CODE, Tally()).lines()}
+    # A line of the model's may have a stray sample there too.
+    margin_s: dict[Location, float] = defaultdict(float)
+    for kind, tally in rank.thread_parts.items():
+        for line, seconds in tally.lines():
+            margin_s[line] += seconds if kind == parts.BATCH_CODE else -seconds
+    lines = {line for line, seconds in margin_s.items() if seconds > 0}
     return [each for each in seen if (f := users_frame(each.stack)) and as_location(f) in lines]
 
 

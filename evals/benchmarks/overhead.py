@@ -2,7 +2,7 @@
 
 A machine's speed drifts by more than the effect, so watched and bare copies of one job stay alive
 together and take turns of 20 steps. Each pair of launches gives one figure, its median ratio; the
-interval is over the pairs.
+interval is over the pairs. With --from-start, each job instead runs its first 500 steps at once.
 """
 
 import argparse
@@ -81,12 +81,12 @@ def _launched(command: list[str], folder: Path, server: socket.socket) -> Iterat
             end_group(process)
 
 
-def _turn(job: socket.socket) -> float:
-    job.sendall(b"+")
+def _turn(job: socket.socket, block: bytes = b"+") -> float:
+    job.sendall(block)
     return float(job.recv(64))
 
 
-def _one_lot(tool: str, work_ms: list[str]) -> list[Pair]:
+def _one_lot(tool: str, arguments: list[str], from_start: bool) -> list[Pair]:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         shutil.copy(FOLDER / "workloads" / _SCRIPT, folder)
@@ -95,17 +95,22 @@ def _one_lot(tool: str, work_ms: list[str]) -> list[Pair]:
         server.listen()
         server.settimeout(_PATIENCE_S)
         times_s: dict[socket.socket, list[float]] = {}
+        firsts_s = []
         for number, name in enumerate(["bare", tool] * _PAIRS_AT_ONCE):
-            command = _command(name, [str(folder / "turns"), *work_ms], number)
+            command = _command(name, [str(folder / "turns"), *arguments], number)
+            if from_start:
+                with _launched(command, folder, server) as job:
+                    firsts_s.append([_turn(job, b"*")])
+                continue
             job = stack.enter_context(_launched(command, folder, server))
             times_s[job] = []
             _turn(job)
-        if tool == "stoker":
+        if tool == "stoker" and not from_start:
             time.sleep(_SETTLING_S)
         for number in range(_ROUNDS):
             for job in reversed(times_s) if number % 2 else times_s:
                 times_s[job].append(_turn(job))
-    each = list(times_s.values())
+    each = firsts_s or list(times_s.values())
     return list(map(Pair, each[::2], each[1::2]))
 
 
@@ -127,6 +132,8 @@ def main() -> None:
         default=_PAIRS_AT_ONCE,
         help="four times as many halve the interval; under Stoker, each six take 2.5 minutes",
     )
+    parser.add_argument("--from-start", action="store_true", help="time the first 500 steps")
+    parser.add_argument("--idle-threads", type=int, default=0, help="start that many in each job")
     options = parser.parse_args()
     with benchmark() as bench:
         for tool in filter(is_at_hand, options.tools):
@@ -134,7 +141,9 @@ def main() -> None:
                 with bench.part(name := f"{tool}, the {pace} sets the pace"):
                     pairs: list[Pair] = []
                     while len(pairs) < options.pairs:
-                        pairs += _one_lot(tool, _WORK_MS[pace])
+                        pairs += _one_lot(
+                            tool, [*_WORK_MS[pace], str(options.idle_threads)], options.from_start
+                        )
                     print(f"{name}: {summary(pairs)}")
 
 

@@ -3,8 +3,8 @@
 Its work lasts a set amount of the thread's own CPU time, so a step's length does not drift with
 the machine's speed, while whatever a watcher adds or holds up still shows.
 
-Arguments: the socket to be told on, milliseconds of work in the model and in the worker, and
-"traceml" to add the lines that TraceML needs.
+Arguments: the socket to be told on, milliseconds of work in the model and in the worker, the
+number of idle threads, and "traceml" to add the lines that TraceML needs.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ import importlib
 import itertools
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +22,8 @@ from torch.utils.data import DataLoader, Dataset
 
 _UNTIMED_STEPS = 4  # the prefetch queue fills between blocks
 _TIMED_STEPS = 16
+# The steps to leave out and to time, by the word that the job is told.
+_BLOCKS = {b"+": (_UNTIMED_STEPS, _TIMED_STEPS), b"*": (1, 500)}
 # Sweeping 16 MB empties the CPU's nearer caches, as a real model does.
 _CHUNKS = itertools.cycle([torch.zeros(32_768) for _ in range(128)])
 
@@ -63,18 +66,21 @@ def make_step(ms: float, traced: bool) -> Callable[[torch.Tensor], None]:
 
 
 def main() -> None:
-    path, model_ms, worker_ms, *rest = sys.argv[1:]
+    path, model_ms, worker_ms, idle_threads, *rest = sys.argv[1:]
+    for _ in range(int(idle_threads)):
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
     step = make_step(float(model_ms), "traceml" in rest)
     data = Batches(float(worker_ms))
     batches = iter(DataLoader(data, batch_size=None, sampler=range(10**9), num_workers=1))
     with socket.socket(socket.AF_UNIX) as coordinator:
         coordinator.connect(path)
-        while coordinator.recv(1) == b"+":
-            for number in range(_UNTIMED_STEPS + _TIMED_STEPS):
-                if number == _UNTIMED_STEPS:
+        while block := _BLOCKS.get(coordinator.recv(1)):
+            untimed, timed = block
+            for number in range(untimed + timed):
+                if number == untimed:
                     started_s = time.perf_counter()
                 step(next(batches))
-            coordinator.sendall(f"{(time.perf_counter() - started_s) / _TIMED_STEPS}".encode())
+            coordinator.sendall(f"{(time.perf_counter() - started_s) / timed}".encode())
 
 
 if __name__ == "__main__":

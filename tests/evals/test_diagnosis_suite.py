@@ -18,7 +18,7 @@ from stoker.evals.suites.diagnosis import check_label, score
 from stoker.evals.suites.jobs import SCRIPT, Finished, Timing, disguise, execute
 
 JOBS = {case.name: disguise(case) for case in (*TUNING, *HELD_OUT)}
-TORCH = [job.case for name, job in JOBS.items() if not name.startswith(("tf_", "dali_"))]
+TORCH = [job.case for name, job in JOBS.items() if not name.startswith(("tf_", "dali_", "lib_"))]
 CAUSES = sorted({cause for job in JOBS.values() for cause in job.case.causes})
 TELLING = re.compile(
     r"culprit|slow|health|(?<!de)fault|leak|garbage|straggl|deadlock|remote|unsharded|chatty|heavy|"
@@ -50,7 +50,7 @@ def test_there_are_enough_jobs_each_at_two_levels_and_a_third_are_held_out():
     for case in TORCH:
         levels[case.workload, len(case.causes)].add(case.level)
     faults = [count for _, count in levels]
-    held_out = {case.workload for case in HELD_OUT}
+    held_out = {case.workload for case in HELD_OUT if case in TORCH}
 
     assert len(JOBS) == len(TUNING) + len(HELD_OUT)
     assert (faults.count(0) >= 5, faults.count(1) >= 30, faults.count(2) >= 5) == (True,) * 3

@@ -27,6 +27,6 @@ if sys.argv[1] == "compiled":
     step = step.lower(weights, read_batch(0)).compile()
 for _ in itertools.count():
     earlier = weights
-    batch = read_batch(0.015 if sys.argv[1] == "hidden" else 0.03)
+    batch = read_batch(0.008 if sys.argv[1] == "hidden" else 0.03)
     earlier.block_until_ready()
     weights, loss = step(weights, batch)

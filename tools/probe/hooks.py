@@ -6,7 +6,7 @@ import functools
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
 from . import FAULT_NOTE, FOLDER, leave_note
@@ -62,17 +62,19 @@ def around(
     before: Callable[..., Any],
     after: Callable[..., None] | None = None,
     with_result: bool = False,
+    unless: Sized = (),
 ) -> None:
     """Wrap `owner.name` so that `before` and `after` run around each call.
 
     `before` gets the positional arguments. Unless it returns None, `after` gets what it returned,
-    the call's error, and with `with_result` the call's result.
+    the call's error, and with `with_result` the call's result. Neither runs while `unless` holds
+    anything, which costs far less than a `before` that declines.
     """
     original = getattr(owner, name)
 
     @transparent
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        token = safely(before, *args)
+        token = None if unless else safely(before, *args)
         try:
             result = original(*args, **kwargs)
         except BaseException as error:

@@ -187,6 +187,13 @@ class Ledger:
         return self._warm_up_steps < self._batches_made_ahead and wait_s < 0.1 * total_s
 
     @property
+    def share_outside_model(self) -> float:
+        """The share of its steps that timers put outside the model. 1 during warm-up."""
+        seconds = dict(self.seconds)
+        outside_s = sum(seconds.get(phase, 0.0) for phase in ("between", "wait", "restart"))
+        return outside_s / sum(seconds.values()) if seconds else 1
+
+    @property
     def hides_its_feeders(self) -> bool:
         """Whether its waits need following: a loader that is measured in its own way does not."""
         library = self.loader["library"] if self.loader else None

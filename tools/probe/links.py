@@ -30,6 +30,8 @@ _threads: dict[int, threading.Thread] = threading._active  # type: ignore[attr-d
 
 sources: dict[Site | int, set[Source]] = {}
 training_thread: int | None = None
+# Not empty while the job reads a loader that is measured in its own way, and needs no links.
+muted: list[bool] = []
 
 
 def follow_threads() -> None:
@@ -40,8 +42,8 @@ def follow_threads() -> None:
 
 @functools.cache  # once
 def _follow_conditions() -> None:
-    around(threading.Condition, "notify", _note_waker)
-    around(threading.Condition, "wait", lambda condition, *_: condition, _note_woken)
+    around(threading.Condition, "notify", _note_waker, unless=muted)
+    around(threading.Condition, "wait", lambda condition, *_: condition, _note_woken, unless=muted)
 
 
 @functools.cache  # once
@@ -180,3 +182,4 @@ def forget() -> None:
     global training_thread
     training_thread = None
     sources.clear()
+    muted.clear()

@@ -31,7 +31,8 @@ _HEARTBEAT_BYTES = 2048
 _CONTROL_GAP_S = 0.2
 _HEARTBEAT_GAP_S = (0.2, 1.0)
 _RECORD_GAP_S = (0.1, 30.0)
-_MAX_WRITING_SHARE = 0.005
+_MAX_WRITING_SHARE = 0.002
+_EARLY_RECORD_GAP_S = 0.5
 
 _stack_descriptor: int | None = None
 
@@ -85,7 +86,8 @@ class Output:
             pass
         # A killed job loses its last twentieth, or up to a fifth if its record is slow to write.
         age_s = perf_counter() - self._started_s
-        gap_s = _within((age_s / 20, age_s / 5), (thread_time() - cpu_s) / _MAX_WRITING_SHARE)
+        longest_s = max(age_s / 5, _EARLY_RECORD_GAP_S)
+        gap_s = _within((age_s / 20, longest_s), (thread_time() - cpu_s) / _MAX_WRITING_SHARE)
         self._record_due_s = perf_counter() + _within(_RECORD_GAP_S, gap_s)
 
     def write_heartbeat(self) -> None:

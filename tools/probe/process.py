@@ -32,6 +32,8 @@ _JUST_LEFT_S = 0.012
 # Forked workers reuse file names, so that a job with many short epochs leaves a bounded number.
 _WORKER_SLOTS = 256
 _MAX_CHANNELS = 64
+_LARGE_SHARE = 0.25
+_RECENT_SAMPLES = 30
 
 
 class Process:
@@ -46,6 +48,7 @@ class Process:
         self._raw_stack: stacks.RawStack = []
         self._cpu_s = self.clocks.cpu_s()
         self._moved_s = perf_counter()
+        self._recently_idle: deque[bool] = deque(maxlen=_RECENT_SAMPLES)
 
     def on_sample(self, raw_stack: stacks.RawStack, seconds: float) -> None:
         raise NotImplementedError
@@ -57,6 +60,12 @@ class Process:
         if cpu_s != self._cpu_s or not blocked:
             self._cpu_s, self._moved_s = cpu_s, perf_counter()
         return blocked
+
+    def _pace_samples(self, is_idle: bool, has_loss: bool = False) -> None:
+        """Keep samples frequent while the thread or its device often idles, or loses time."""
+        self._recently_idle.append(is_idle)
+        idles = sum(self._recently_idle) >= _LARGE_SHARE * len(self._recently_idle)
+        self.clocks.wants_samples = idles or has_loss
 
     def record(self) -> dict[str, Any]:
         return {
@@ -97,10 +106,12 @@ class Worker(Process):
         self.phase: str | None = "start"
         self._samples = stacks.Samples()
         self._forked = forked
+        links.muted[:] = [True]
 
     def on_sample(self, raw_stack: stacks.RawStack, seconds: float) -> None:
         phase = self.phase
         state = self._state_at(raw_stack)
+        self._pace_samples(bool(phase and state), has_loss=phase == "start")
         if phase:
             self._samples.add(phase, stacks.number(raw_stack), seconds, state)
 
@@ -127,6 +138,7 @@ class Helper(Process):
 
     def on_sample(self, raw_stack: stacks.RawStack, seconds: float) -> None:
         self._feeders.sample(list(self.senders), "ahead", seconds)
+        self.clocks.wants_samples = False
 
     def _details(self) -> dict[str, Any]:
         return {"feeds": sorted(self.channels), "feeders": self._feeders.as_json()}
@@ -167,6 +179,8 @@ class Trainer(Process):
             loader.sample_threads(seconds)
         sample[2] = self._state_at(raw_stack)
         ledger = self.timeline.current
+        self._pace_samples(any(sample[2:]), ledger.share_outside_model > _LARGE_SHARE)
+        links.muted[:] = [True] if ledger.steps and not ledger.hides_its_feeders else []
         if ledger.steps and ledger.hides_its_feeders and not self.timeline.reached_limit:
             ledger.waits.sample(raw_stack, seconds, sample[2])
 
@@ -270,7 +284,6 @@ class Lifecycle:
         # Empty while nothing is to be recorded, as between a notebook's measured cells.
         self.folder = FOLDER
         self._sampler: Sampler | None = None
-        self._started_s: float | None = None
         self._name = _unique_name()
         self._forks = 0
         self._worker_name: str | None = None
@@ -315,14 +328,11 @@ class Lifecycle:
         """End this process's record, and let the next one begin in another folder."""
         self._finish()
         links.forget()
-        self.process, self.folder, self._started_s = None, folder, None
+        self.process, self.folder = None, folder
 
     def keep_sampling(self, process: Process) -> None:
         if self._sampler is None and not process.finished:
-            self._started_s = self._started_s or perf_counter()
-            self._sampler = Sampler(
-                process.clocks, self._started_s, process.on_sample, process.output.tick
-            )
+            self._sampler = Sampler(process.clocks, process.on_sample, process.output.tick)
 
     def _start(self, process: Process) -> None:
         self.process = process

@@ -26,7 +26,9 @@ _QUICK_SWITCH_S = 0.00005
 _LEAD_S = 0.006
 _FIRST_GAP_S = 0.004
 _LAST_GAP_S = 0.2
-_SETTLING_S = 60
+# Gaps reach their last length in this long. Samples of a thread that runs cost it time, so they
+# stay frequent only while it often sleeps, or while there is a loss to explain.
+_SETTLING_S, _QUICK_SETTLING_S = 60, 5
 # A running thread stands still for about this long while it hands over the GIL.
 _HAND_OVER_S = 0.0003
 _FUTEX_CALL = {"x86_64": "202", "aarch64": "98", "ppc64le": "221"}.get(os.uname().machine)
@@ -48,6 +50,9 @@ class ThreadClocks:
 
     def __init__(self) -> None:
         self.feeds_gpu = False
+        self.wants_samples = True
+        # From 0 to 1: how far the gaps between its samples have grown.
+        self.settled = 0.0
         self.ident = threading.get_ident()
         self._task = f"/proc/{os.getpid()}/task/{threading.get_native_id()}"
         self._cpu_clock = None
@@ -104,12 +109,11 @@ class Sampler:
     def __init__(
         self,
         clocks: ThreadClocks,
-        started_s: float,
         on_sample: Callable[[stacks.RawStack, float], None],
         on_tick: Callable[[], None],
     ) -> None:
         self._clocks = clocks
-        self._started_s = started_s
+        self._aged_s = perf_counter()
         self._on_sample = on_sample
         self._on_tick = on_tick
         self._random = random.Random()  # never the job's generator
@@ -134,8 +138,10 @@ class Sampler:
 
     def _sample_once(self) -> bool:
         now_s = perf_counter()
-        age = (now_s - self._started_s) / _SETTLING_S
-        mean_gap_s = min(_FIRST_GAP_S + _LAST_GAP_S * age, _LAST_GAP_S)
+        settling_s = _SETTLING_S if self._clocks.wants_samples else _QUICK_SETTLING_S
+        self._clocks.settled += (now_s - self._aged_s) / settling_s
+        self._aged_s = now_s
+        mean_gap_s = min(_FIRST_GAP_S + _LAST_GAP_S * self._clocks.settled, _LAST_GAP_S)
         # Gaps with no memory cannot fall in step with the loop, even where the GIL delays samples.
         gap = min(self._random.expovariate(1), 3)
         if self._clocks.feeds_gpu:  # fairly even ones miss fewer of the device's idle moments

@@ -61,6 +61,10 @@ class Background(Library):
             "each samples of its own."
         ), {}
 
+    def as_configured(self, pool: FeederPool) -> FeederPool:
+        """Returns the pool with no more members than its settings let work at once."""
+        return pool
+
     @property
     def own_settings(self) -> dict[str, Setting]:
         loader = self.rank.slowest_ledger.loader
@@ -92,7 +96,8 @@ class Background(Library):
     @cached_property
     def _slowest(self) -> FeederPool | None:
         pools = feeder_pools(self.rank, self.job.evidence.recording.helpers)
-        return pools[0] if pools and pools[0].busy_share("awaited") >= _LEAST_BUSY_SHARE else None
+        first = self.as_configured(pools[0]) if pools else None
+        return first if first and first.busy_share("awaited") >= _LEAST_BUSY_SHARE else None
 
     @cached_property
     def location(self) -> Location | None:
@@ -170,7 +175,9 @@ class Background(Library):
             more_workers=None if is_inline else self._more_workers(pool, wait_share),
             summary=f"{who} cannot make batches as fast as training uses them.",
             winnable_share=wait_share / 2,
-            lacks_cores=pool.starved_share >= _STARVED_SHARE and pool.gil_share < _GIL_SHARE and self.job.cores.are_full,
+            lacks_cores=pool.starved_share >= _STARVED_SHARE
+            and pool.gil_share < _GIL_SHARE
+            and self.job.cores.are_full,
         )
 
     def _batch_s(self, pool: FeederPool, wait_share: float) -> float | None:

@@ -1,5 +1,7 @@
 """Grain, torchdata.nodes, SPDL and Ray Data: each one's names for the same fixes."""
 
+from dataclasses import replace
+
 from stoker.advisor.diagnosis.feeders import FeederPool
 from stoker.advisor.diagnosis.libraries.background import Background
 from stoker.advisor.report.schema import Setting
@@ -47,6 +49,10 @@ class _SizedByStage(Background):
     def configured_size(self, pool: FeederPool) -> int | None:
         sizes = (self.own_settings.get(f"{name}.{self.setting}") for name in sorted(pool.functions))
         return next((size for size in sizes if isinstance(size, int)), None)
+
+    def as_configured(self, pool: FeederPool) -> FeederPool:
+        allowed = max(self.configured_size(pool) or pool.size, round(pool.at_work))
+        return replace(pool, size=min(pool.size, allowed))
 
 
 class Nodes(_SizedByStage):

@@ -69,7 +69,7 @@ def _begin_gradient(*_: Any) -> Any:
     if len(_training_ids) < _MAX_FUNCTIONS:
         _training_ids.update(id(getattr(each, "_fun", each)) for each in traced)
         names = [getattr(each, "__name__", "") for each in traced]
-        _training_names.update(f for name in names for f in (f"jit({name})", f"jit_{name}"))
+        _training_names.update(names, (f"jit({name})" for name in names))
     return None
 
 
@@ -77,13 +77,20 @@ def _begin_gradient(*_: Any) -> Any:
 def _after_call(function: Any, args: Any, kwargs: Any, output: Any) -> None:
     # This runs after every operation of jax.numpy too.
     inner = getattr(function, "_fun", None)
-    if inner is None or id(inner) in _training_ids:
-        safely(_note_step, function, inner, output)
+    if inner is None:
+        safely(_note_compiled_call, sys._getframe().f_back, output)
+    elif id(inner) in _training_ids:
+        safely(_note_step, output)
 
 
-def _note_step(function: Any, inner: Any, output: Any) -> None:
-    if inner is None and not any(name in repr(function) for name in _training_names):
-        return
+def _note_compiled_call(caller: Any, output: Any) -> None:
+    if caller and caller.f_code.co_filename.endswith("/jax/_src/stages.py"):
+        executable = getattr(caller.f_locals.get("self"), "_executable", None)
+        if getattr(getattr(executable, "unsafe_call", None), "name", None) in _training_names:
+            _note_step(output)
+
+
+def _note_step(output: Any) -> None:
     token = _begin_step("step")
     if token is None:
         return

@@ -5,11 +5,13 @@ They only time each draw and name the settings. `feeders` finds the work behind 
 
 from __future__ import annotations
 
+import sys
 import weakref
 from typing import Any
 
 from .. import FOLDER, LIBRARY_NOTE, leave_note, links, stacks, step_events
 from ..loaders import Identity
+from ..process import lifecycle
 from . import LoaderAdapter
 
 MAX_STAGES = 64
@@ -45,6 +47,9 @@ class PipelineAdapter(LoaderAdapter):
 
     def begin_draw(self, drawn_from: Any, *_: Any) -> Any:
         identity = self._identities.get(drawn_from)
+        # A library's own worker process draws from a copy of the pipeline, and never trains.
+        if identity and lifecycle.is_undecided and _is_child():
+            return None
         token = identity and step_events.begin_draw(identity, drawn_from not in self._started)
         if not token:
             return None
@@ -57,6 +62,11 @@ class PipelineAdapter(LoaderAdapter):
             self._started.discard(drawn_from)
             error = StopIteration()
         step_events.end_wait(wait, error)
+
+
+def _is_child() -> bool:
+    processes = sys.modules.get("multiprocessing.process")
+    return bool(processes and processes.parent_process())
 
 
 def name_of(function: Any) -> str:

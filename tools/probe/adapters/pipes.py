@@ -22,8 +22,8 @@ class PipesAdapter(LoaderAdapter):
     def patch(self, module: Any) -> None:
         links.follow_threads()  # before a queue's thread keeps hold of the methods as they were
         around(module, "Pipe", lambda *_: True, _note_ends, with_result=True)
-        around(module.Connection, "_recv_bytes", _note_receiving)
-        around(module.Connection, "_send_bytes", _note_sending)
+        around(module.Connection, "_recv_bytes", _note_receiving, unless=links.muted)
+        around(module.Connection, "_send_bytes", _note_sending, unless=links.muted)
 
 
 ADAPTER = PipesAdapter()
