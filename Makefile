@@ -66,7 +66,7 @@ $(BIN)/python:
 
 .venv-large/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-large
-	.venv-large/bin/$(INSTALL) '.[torch,dali,tensorflow,datasets,opencv,test]'
+	.venv-large/bin/$(INSTALL) '.[torch,dali,tensorflow,datasets,opencv,test,test-loaders]'
 	@touch $@
 
 .venv-peers/.ready: constraints.txt

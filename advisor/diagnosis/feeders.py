@@ -104,11 +104,17 @@ class FeederPool:
             # A lone thread is also caught now and then as it takes the GIL back from the sampler.
             if self.gil_share or sample.running_s > sample.locked_s:
                 blocked_s = max(blocked_s - _unexplained_lock_s(each), 0)
-            for blocked, seconds in ((False, each.seconds - blocked_s), (True, blocked_s)):
+            # Queueing for a CPU is no work of the stage's.
+            running_s = (each.seconds - blocked_s) * (1 - self.queued_share)
+            for blocked, seconds in ((False, running_s), (True, blocked_s)):
                 if seconds > 0:
                     name = stage_in_fetch(_from_work_on(stack), blocked, {}, sample.is_locked)
                     found[name].add(users_frame(stack), seconds)
         return dict(sorted(found.items(), key=lambda item: -item[1].seconds))
+
+    def share_of(self, seconds: float) -> float:
+        """Returns those seconds of a stage as a share of all the stages'."""
+        return seconds / sum(tally.seconds for tally in self.stages.values())
 
     @property
     def functions(self) -> set[str]:
@@ -225,4 +231,4 @@ def _sampled_s(pool: ThreadPool) -> float:
 
 def _queued_share(pools: Sequence[ThreadPool]) -> float:
     queued_s = sum(pool.queued_s for pool in pools)
-    return queued_s / (queued_s + sum(pool.cpu_s for pool in pools) or 1)
+    return queued_s / (queued_s + sum(pool.cpu_s for pool in pools) + 1e-6)

@@ -28,8 +28,8 @@ HEADINGS = [
 ]
 # Not among the test dependencies: their blocks run only where they are installed.
 OPTIONAL_LIBRARIES = {
-    *("confluent_kafka", "datasets", "deltalake", "keras", "litdata"),
-    *("nvidia", "ray", "soundfile", "tensorflow"),
+    *("confluent_kafka", "datasets", "deltalake", "grain", "keras", "litdata"),
+    *("nvidia", "ray", "soundfile", "spdl", "tensorflow"),
 }
 RUN_EACH = "import runpy, sys\nfor path in sys.argv[1:]: runpy.run_path(path); print('ran', path)"
 each_guide = pytest.mark.parametrize("guide", GUIDES, ids=lambda guide: guide.id)

@@ -72,7 +72,8 @@ class Background(Library):
 
     @staticmethod
     def settings(loader: LoaderRecord) -> dict[str, Setting]:
-        return dict(loader.own_settings)
+        given = loader.own_settings.items()
+        return {name: str(value) if isinstance(value, float) else value for name, value in given}
 
     @staticmethod
     def work_of(pool: FeederPool) -> str:
@@ -153,8 +154,8 @@ class Background(Library):
             Stage(
                 kind=name.kind,
                 name=name.name,
-                share=tally.seconds / pool.work_s,
-                seconds=batch_s and batch_s * tally.seconds / pool.work_s,
+                share=pool.share_of(tally.seconds),
+                seconds=batch_s and batch_s * pool.share_of(tally.seconds),
                 location=tally.location(),
                 evidence=evidence,
                 own_fixes=[
@@ -245,11 +246,11 @@ class Background(Library):
             schema.Stage(
                 kind=name.kind,
                 name=name.name,
-                share=tally.seconds / pool.work_s,
-                ms=in_ms(batch_s and batch_s * tally.seconds / pool.work_s),
+                share=pool.share_of(tally.seconds),
+                ms=in_ms(batch_s and batch_s * pool.share_of(tally.seconds)),
                 location=tally.location(),
                 lines=[
-                    schema.LineShare(location=line, share=seconds / pool.work_s)
+                    schema.LineShare(location=line, share=pool.share_of(seconds))
                     for line, seconds in tally.lines()[:5]
                 ],
             )

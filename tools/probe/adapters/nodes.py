@@ -25,7 +25,8 @@ class NodesAdapter(PipelineAdapter):
 
     def inspect(self, loader: Any) -> tuple[dict[str, Any], list[str]]:
         settings: dict[str, Any] = {}
-        stages, node = [], loader.root
+        stages: list[str] = []
+        node = loader.root
         while node is not None and len(stages) < MAX_STAGES:
             stages.append(type(node).__name__)
             if getattr(node, "num_workers", 0) and hasattr(node, "map_fn"):
