@@ -87,12 +87,26 @@ def number(raw_stack: RawStack) -> Stack:
         key = (code.co_filename, line or code.co_firstlineno, code.co_name)
         known = _numbers.get(key)
         if known is None:
-            known = _numbers[key] = _describe(*key, getattr(code, "co_qualname", code.co_name))
+            name = getattr(code, "co_qualname", code.co_name)
+            known = _numbers[key] = _describe(_file_of(code), *key[1:], name)
         if known >= 0:
             numbers.append(known)
     if len(numbers) > MAX_DEPTH:
         del numbers[MAX_DEPTH // 2 : -MAX_DEPTH // 2]
     return tuple(numbers)
+
+
+def _file_of(code: CodeType) -> str:
+    """Return the code's file. cloudpickle drops that of a function which it sends to a worker."""
+    script: str = getattr(sys.modules.get("__main__"), "__file__", None) or ""
+    if code.co_filename != "<dynamic-code>" or not script:
+        return code.co_filename
+    first = code.co_firstlineno  # a decorator's, if it has any
+    text = "".join(linecache.getline(script, line) for line in range(first, first + 4))
+    begins = f"def {code.co_name}(" if code.co_name.isidentifier() else "for "
+    return (
+        script if ("lambda" if code.co_name == "<lambda>" else begins) in text else code.co_filename
+    )
 
 
 def here() -> Stack:
