@@ -84,9 +84,10 @@ class Output:
             os.replace(partial, f"{self._path}.json")
         except OSError:  # a job that is out of descriptors or disk may recover
             pass
-        # A killed job loses its last twentieth, or up to a fifth if its record is slow to write.
+        # A killed job loses its last twentieth. If its record is slow to write, it loses up to a
+        # fifth, or in its first seconds up to a third.
         age_s = perf_counter() - self._started_s
-        longest_s = max(age_s / 5, _EARLY_RECORD_GAP_S)
+        longest_s = max(age_s / 5, min(age_s / 2, _EARLY_RECORD_GAP_S))
         gap_s = _within((age_s / 20, longest_s), (thread_time() - cpu_s) / _MAX_WRITING_SHARE)
         self._record_due_s = perf_counter() + _within(_RECORD_GAP_S, gap_s)
 

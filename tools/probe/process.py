@@ -292,13 +292,12 @@ class Lifecycle:
 
     @property
     def is_undecided(self) -> bool:
-        """Whether it may yet become a trainer. A rank may have used a pipe before it trains."""
+        """Whether it may yet become a trainer or a worker. Either may use a pipe first."""
         return self.process is None or isinstance(self.process, Helper)
 
     def trainer(self, may_start: bool) -> Trainer | None:
         """Return the trainer if called on its thread. `may_start` makes this process one."""
         if may_start and self.is_undecided and self.folder:
-            self._stop_sampling()
             links.follow_threads()
             self._start(Trainer(self.folder, self._name))
         process = self.process
@@ -309,7 +308,7 @@ class Lifecycle:
         return process
 
     def begin_worker(self) -> None:
-        if self.process is None and self.folder:
+        if self.is_undecided and self.folder:
             forked = self._worker_name is not None
             self._start(Worker(self.folder, self._worker_name or self._name, forked))
 
@@ -335,6 +334,7 @@ class Lifecycle:
             self._sampler = Sampler(process.clocks, process.on_sample, process.output.tick)
 
     def _start(self, process: Process) -> None:
+        self._stop_sampling()  # a helper's
         self.process = process
         process.output.write_record()
         if stacks.collecting_garbage not in gc.callbacks:
