@@ -25,6 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser, capability: Capability[Any]) 
             options["metavar"] = _metavar(field)
         if field.required:
             parser.add_argument(field.name, nargs=_word_count(field), **options)
+        elif _extra(field, "positional"):
+            count = "*" if _word_count(field) else "?"
+            parser.add_argument(field.name, nargs=count, default=argparse.SUPPRESS, **options)
         elif field == _leading_field(capability):
             parser.add_argument(field.name, nargs="?", **options)
         else:
@@ -72,10 +75,13 @@ def values_from(capability: Capability[Any], parsed: Mapping[str, Any]) -> dict[
 
 def parameters(capability: Capability[Any]) -> dict[str, Any]:
     """Returns a JSON schema without references or unions, which some servers refuse."""
-    (schema,) = msgspec.json.schema_components([capability.arguments])[1].values()
+    components = msgspec.json.schema_components([capability.arguments], ref_template="{name}")[1]
+    schema = components[capability.arguments.__name__]
     properties = {}
     for name, field in schema["properties"].items():
         flat = {**field.pop("anyOf", [{}])[0], **field}
+        if item := components.get(flat.get("items", {}).get("$ref")):
+            flat["items"] = {key: item[key] for key in ("type", "properties", "required")}
         flat["default"] = capability.chat_defaults.get(name, flat.get("default"))
         properties[name] = {
             key: flat[key]
@@ -87,7 +93,7 @@ def parameters(capability: Capability[Any]) -> dict[str, Any]:
 
 def label(field: FieldInfo) -> str:
     """Returns an argument as help lists it: PID, --steps N or --apply."""
-    if field.required or _extra(field, "words"):
+    if field.required or _extra(field, "words") or _extra(field, "positional"):
         return _metavar(field)
     return _flag(field) + ("" if field.default is False else f" {_metavar(field)}")
 

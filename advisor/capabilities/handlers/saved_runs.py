@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import get_args
 
-from stoker.advisor.capabilities.base import Arguments, Context
-from stoker.advisor.capabilities.catalog.files import ShowArguments
+from stoker.advisor.capabilities.base import Context
+from stoker.advisor.capabilities.catalog.files import RunsArguments, ShowArguments
 from stoker.advisor.capabilities.catalog.tuning import CompareArguments
 from stoker.advisor.report import saved
+from stoker.advisor.report.gate import gated
 from stoker.advisor.report.schema import Change, Comparison, Loader, Report, ScoreChange
 from stoker.advisor.report.scores import CaseScore, Scores, Split
 from stoker.advisor.units import counted
@@ -24,15 +25,20 @@ _FIGURES = {
     ),
     "resources": ("busy_cores", "other_programs_cores", "peak_memory_bytes"),
 }
+_PAGE_RUNS = 25
 _SAME_SHARE = 0.03
 _CHANCE_P_VALUE = 0.05
 
 Pair = tuple[CaseScore, CaseScore]
 
 
-def runs(_: Arguments, context: Context) -> Report:
+def runs(arguments: RunsArguments, context: Context) -> Report:
     found, problems = saved.list_runs()
     summary = None if found else "No run is saved yet. Make one: stoker run -- python train.py"
+    pages = math.ceil(len(found) / _PAGE_RUNS)
+    if (page := arguments.page) and found and (pages > 1 or page > 1):
+        summary = f"Page {page} of {pages}, of {counted(len(found), 'run')} in all."
+        found = found[(page - 1) * _PAGE_RUNS : page * _PAGE_RUNS]
     return Report(command="runs", summary=summary, runs=found, gaps=problems)
 
 
@@ -43,7 +49,7 @@ def show(arguments: ShowArguments, context: Context) -> Report:
 def compare(arguments: CompareArguments, context: Context) -> Report:
     before, after = saved.open_report(arguments.before), saved.open_report(arguments.after)
     if before.scores or after.scores:
-        if arguments.max_slowdown is not None:
+        if (arguments.max_slowdown, arguments.max_input_wait) != (None, None):
             raise UsageError("Scores have no speed. To gate on them: stoker eval --threshold")
         later_scores = scores_of(after, arguments.after)
         names = (before.id or arguments.before, after.id or arguments.after)
@@ -65,13 +71,14 @@ def compare(arguments: CompareArguments, context: Context) -> Report:
         causes_gone=_causes_only_in(before, after),
         causes_new=_causes_only_in(after, before),
     )
-    return Report(
+    report = Report(
         command="compare",
         summary=_summary(speedup, before, after),
         comparison=comparison,
         gaps=list(_gaps(before, after)),
         failures=list(_failures(speedup, after, arguments.max_slowdown)),
     )
+    return gated(report, arguments.max_input_wait, judged=after)
 
 
 def _could_find_causes(report: Report, like: Report) -> bool:

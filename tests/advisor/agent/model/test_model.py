@@ -12,7 +12,7 @@ from stoker.advisor.agent.events import (
     UnsupportedFigures,
 )
 from stoker.advisor.agent.model.guardrails import MAX_HISTORY_CHARS, MAX_TOOL_ROUNDS
-from stoker.advisor.capabilities.catalog import CAPABILITIES
+from stoker.advisor.capabilities.catalog import TOOLS
 from support.endpoint import Endpoint, Reply, call
 
 
@@ -23,7 +23,7 @@ async def test_tools_have_flat_schemas_and_go_to_chat_completions(user, endpoint
     assert len(user.saw(ReplyText)) == 2
     assert endpoint.paths == ["/v1/chat/completions"]
     tools = {tool["function"]["name"]: tool["function"] for tool in endpoint.requests[0]["tools"]}
-    assert set(tools) == {capability.tool for capability in CAPABILITIES} - {None}
+    assert set(tools) == {capability.tool for capability in TOOLS}
     assert not any(word in json.dumps(tools) for word in ("$ref", "anyOf"))
     profile = tools["profile_job"]["parameters"]
     assert profile["required"] == ["command"]
@@ -160,3 +160,12 @@ async def test_secrets_are_neither_sent_nor_saved_and_files_are_private(user, en
     for path in folder.iterdir():
         assert b"opensesame" not in path.read_bytes()
         assert path.stat().st_mode & 0o077 == 0
+
+
+async def test_the_model_can_rank_jobs_and_look_at_a_running_one(user, endpoint):
+    folder = str(Path(__file__).parents[3] / "fixtures" / "format1" / "recordings")
+    calls = [call("rank_jobs", paths=[folder], gpu_price=2), call("show_running_job", path=folder)]
+    endpoint.script = [*calls, "Done."]
+    await user.say("Which jobs waste the most GPU hours?")
+    sent = "".join(endpoint.sent("tool"))
+    assert all(name in sent for name in ('"by_line"', '"money_lost"', '"latest_pace"'))
