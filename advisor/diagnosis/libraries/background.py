@@ -176,10 +176,14 @@ class Background(Library):
             more_workers=None if is_inline else self._more_workers(pool, wait_share),
             summary=f"{who} cannot make batches as fast as training uses them.",
             winnable_share=wait_share / 2,
-            lacks_cores=pool.starved_share >= _STARVED_SHARE
-            and pool.gil_share < _GIL_SHARE
-            and self.job.cores.are_full,
+            lacks_cores=self._lacks_cores(pool),
         )
+
+    def _lacks_cores(self, pool: FeederPool) -> bool:
+        """Returns whether the job fills its cores itself. Others' load must not hide its fault."""
+        cores = self.job.cores
+        is_starved = pool.starved_share >= _STARVED_SHARE and pool.gil_share < _GIL_SHARE
+        return is_starved and cores.are_full and (cores.used_by_others or 0) < 0.3 * cores.for_job
 
     def _batch_s(self, pool: FeederPool, wait_share: float) -> float | None:
         step_s = self.rank.step_s

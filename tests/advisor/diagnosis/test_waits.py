@@ -114,14 +114,15 @@ for batch in {loader}:
 @pytest.mark.long
 @pytest.mark.alone
 @pytest.mark.parametrize(
-    ("loader", "cause"), [("DataLoader(Rows())", "slow_transform"), ("Rows()", "slow_batch_code")]
+    ("loader", "line", "said"),
+    [("DataLoader(Rows())", "culprit", "fills"), ("Rows()", "pbkdf2", "fill takes")],
 )
-def test_a_queue_is_blamed_on_what_fills_it(loader, cause, tmp_path):
+def test_a_queue_is_blamed_on_what_fills_it(loader, line, said, tmp_path):
     report = jobs.run_job(tmp_path, FILLED_QUEUE.format(loader=loader)).report
 
-    finding = jobs.finding(report, cause)
-    assert finding.location.line == jobs.line_of(tmp_path / "train.py", "culprit")
-    assert "fills" in finding.summary
+    finding = jobs.finding(report, "slow_transform")
+    assert finding.location.line == jobs.line_of(tmp_path / "train.py", line)
+    assert said in finding.summary
     assert "storage_latency" not in jobs.causes(report)
 
 
