@@ -68,8 +68,8 @@ _AT_NATIVE_QUEUE = re.compile(r"\.(get|put)\(")
 _WITH_OBJECT = re.compile(r"^with [\w.]+:\s*(#|$)|\.acquire\(")
 # In the name of a function, or on its line, these say that a sleep there stands for a read.
 _READING_WORDS = re.compile(
-    r"(?<![a-z])(read|fetch|(down)?load|get|look_?up|open|quer|request|remote|stor(e|age)|disk|nfs"
-    r"|s3|network|latency|retry|backoff|iter|next|stream|source)",
+    r"(?<![a-z])(read|fetch|(down)?load|get_?(item|object)|look_?up|open|quer|request|remote"
+    r"|stor(e|age)|disk|nfs|s3|network|latency|retry|backoff|iter|next|stream|source)",
     re.IGNORECASE,
 )
 

@@ -119,6 +119,7 @@ def library(file, function, line=""):
     [
         ([users("read_remote", "time.sleep(1)")], False, "blocked"),
         ([users("augment", "time.sleep(1)")], False, "sleep"),
+        ([users("get_batch", "time.sleep(1)")], False, "sleep"),
         ([users("spread", "time.sleep(1)")], False, "sleep"),
         ([users("f", "s3.get()"), library("botocore/a.py", "f", "sleep(1)")], False, "blocked"),
         ([users("load", "db[key]"), library("db/a.py", "f", "with self._lock:")], 0, "inner_lock"),
