@@ -23,7 +23,7 @@ class Module(lightning.LightningModule):
         self.layer = torch.nn.Linear(8, 1)
 
     def training_step(self, batch):
-        time.sleep(0.01)  # preparing
+        time.sleep(0.01)  # the model's own work
         return self.layer(batch).sum()
 
     def validation_step(self, batch):

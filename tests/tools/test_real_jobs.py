@@ -23,9 +23,7 @@ def test_frameworks(name, tmp_path):
     assert loader.location.line == jobs.line_of(script, "# loader")
     assert report.plan[0].settings["num_workers"] > loader.settings["num_workers"]
     assert "duplicated_samples" not in jobs.causes(report)
-    if name == "lightning":
-        preparing = jobs.finding(report, "slow_batch_code")
-        assert preparing.location.line == jobs.line_of(script, "# preparing")
+    assert "slow_batch_code" not in jobs.causes(report)
 
 
 def test_torch_compile_gains_no_graph_breaks_or_frames(tmp_path):
@@ -139,7 +137,7 @@ def test_without_a_loader_accumulated_batches_are_steps(tmp_path):
 
     assert 72 <= report.steps.count <= 78
     assert report.steps.input_wait_share == pytest.approx(1 / 3, abs=0.1)
-    assert jobs.finding(report, "slow_batch_code").location.line == jobs.line_of(script, "# slow")
+    assert jobs.finding(report, "storage_latency").location.line == jobs.line_of(script, "# slow")
     assert jobs.finding(report, "host_code").location.line == jobs.line_of(script, "# after")
 
 
