@@ -7,8 +7,9 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from stoker.advisor.diagnosis.stacks import Activity, Tally, activity_of, passes_through
+from stoker.advisor.diagnosis.stages import GIL_CORES, blocked_kind, is_idle
 from stoker.advisor.report.schema import Group
-from stoker.tools.evidence.processes import Ledger, TrainerRecord
+from stoker.tools.evidence.processes import Feeders, Ledger, TrainerRecord
 from stoker.tools.evidence.stacks import Stack, runs_before, users_frame
 
 
@@ -22,6 +23,7 @@ class Kind(NamedTuple):
 WAIT = Kind("waiting for a batch", "input")
 RESTART = Kind("starting epochs", "input")
 BATCH_CODE = Kind("making the batch", "input")
+GIL_WAIT = Kind("waiting for the GIL, which loading threads keep", "input")
 COPY = Kind("copying to the GPU", "input")
 LATE_RANKS = Kind("waiting for another rank's batch", "input")
 COLLECTIVES = Kind("waiting for other ranks", "communication")
@@ -73,6 +75,7 @@ MODEL_WORK = (Activity.MODEL, Activity.TRAINING_LIBRARY)
 
 _MODEL_SHARE = 0.75
 _NO_GRAD = re.compile(r"/torch/utils/_contextlib\.py:decorate_context$")
+_LIGHTNING_STEP = re.compile(r"lightning.*/strategies/\w+\.py:training_step$")
 _ASSIGNMENT = re.compile(r"([\w\s,.()]+?)=(?!=)(.*)")
 _VARIABLE = re.compile(r"(?<![\w.'\"])[A-Za-z_][\w.]*+(?!\()")
 
@@ -85,6 +88,8 @@ class Seen(NamedTuple):
     seconds: float
     # Of those, with an idle GPU.
     idle_share: float = 0
+    # And at a lock, such as the GIL.
+    locked_share: float = 0
 
 
 class Evaluation(NamedTuple):
@@ -110,9 +115,13 @@ def split_phases(
     for samples in seen.values() if while_idle else ():
         samples[:] = [each._replace(seconds=each.seconds * each.idle_share) for each in samples]
     phases: dict[str, Parts] = {}
+    loses_gil = any(share_the_gil(trainer, feeders) for feeders in ledger.feeders)
     for phase, seconds in ledger.seconds.items():
         parts = phases[phase] = defaultdict(Tally)
         for kind, sample in namer.name(phase, seen[phase]):
+            if loses_gil and kind.group != "input":
+                parts[GIL_WAIT].add(None, sample.seconds * sample.locked_share)
+                sample = sample._replace(seconds=sample.seconds * (1 - sample.locked_share))
             if at_gil and kind in (OWN_CODE, PREPARING):
                 parts[at_gil].add(None, sample.seconds)
             else:
@@ -120,6 +129,17 @@ def split_phases(
         if not (seen[phase] or while_idle):
             parts[usual_kind(phase)].add(None, seconds)
     return phases
+
+
+def share_the_gil(trainer: TrainerRecord, feeders: Feeders) -> bool:
+    """Returns whether the threads keep one core busy between them, and queue for their turns."""
+    running_s = queueing_s = 0.0
+    for sample in (sample for pool in feeders.pools for sample in pool.samples):
+        stack = trainer.resolve(sample.stack)
+        if not is_idle(stack, sample.is_locked):
+            running_s += sample.running_s
+            queueing_s += sample.locked_s * (blocked_kind(stack, True) != "inner_lock")
+    return min(running_s, queueing_s) > GIL_CORES * sum(feeders.seconds.values())
 
 
 def usual_kind(phase: str) -> Kind:
@@ -143,7 +163,9 @@ def _scaled_samples(
         told_by = tuple(f for f in stack if "/torch/optim/" not in f.file) if in_closure else stack
         activity = activity_of(told_by, trainer.world_size > 1, trainer.uses_cuda, while_idle)
         seconds = own_s / sampled_s[sample.phase] * ledger.seconds.get(sample.phase, 0)
-        seen[sample.phase].append(Seen(stack, activity, seconds, sample.idle_s / own_s))
+        seen[sample.phase].append(
+            Seen(stack, activity, seconds, sample.idle_s / own_s, sample.locked_s / own_s)
+        )
     return seen
 
 
@@ -161,7 +183,7 @@ class _Namer:
         self._trains = trains
         self._on_gpu = trainer.uses_cuda
         self._has_loader = ledger.loader is not None
-        self._has_optimizer = "update" in ledger.seconds or trainer.framework == "tensorflow"
+        self._has_optimizer = "update" in ledger.seconds or trainer.framework != "torch"
         self._backward_at = trainer.resolve(ledger.backward_at)
         # While the GPU idles, no code is the model's merely for being short.
         self._backward_s = 0 if while_idle else ledger.seconds.get("backward", 0)
@@ -171,6 +193,10 @@ class _Namer:
         self._model_at = _heaviest(forward, Activity.MODEL) or _heaviest(
             forward, Activity.TENSOR_MATH
         )
+        # A compiled JAX function has no frames: the loop's call that leads to it is the model's.
+        self._loop_depth = ledger.loop_depth
+        if ledger.loop_depth is not None:
+            self._model_at = self._backward_at[: ledger.loop_depth]
 
     def name(self, phase: str, samples: list[Seen]) -> Iterator[tuple[Kind, Seen]]:
         undecided = defaultdict(list)
@@ -187,7 +213,18 @@ class _Namer:
         loose = self._batch_kind() if whole_model else OWN_CODE
         for group in undecided.values():
             fits = sum(sample.seconds for sample in group) <= allowance_s
-            yield from ((usual_kind(phase) if fits else loose, sample) for sample in group)
+            kind = OWN_CODE if _in_training_step(group[0].stack) else loose
+            yield from ((usual_kind(phase) if fits else kind, sample) for sample in group)
+
+    def _is_in_jax_step(self, stack: Stack) -> bool:
+        depth = self._loop_depth
+        if depth is None or stack[:depth] != self._model_at:
+            return False
+        # The same line may also call what makes the batch, as in step(get_batch()).
+        callee, steps = stack[depth : depth + 1], self._backward_at[depth : depth + 1]
+        return not users_frame(callee) or [f.function for f in callee] == [
+            f.function for f in steps
+        ]
 
     def _kind(self, phase: str, sample: Seen) -> Kind | None:
         activity = sample.activity
@@ -197,6 +234,8 @@ class _Namer:
             return BY_ACTIVITY[activity]
         if sample.stack in self._evaluation.stacks:
             return OTHER_COMPUTE
+        if self._is_in_jax_step(sample.stack):
+            return GRAPH_STEP
         follows_update = phase == "between" or (
             not self._has_loader
             and runs_before(self._backward_at, sample.stack)
@@ -215,6 +254,9 @@ class _Namer:
             return usual_kind(phase)
         if activity is Activity.TENSOR_MATH and (self._has_loader or not leads_model):
             return usual_kind(phase)
+        if activity is Activity.OTHER and _in_training_step(sample.stack):
+            frame = users_frame(sample.stack)
+            return usual_kind(phase) if frame and frame.function == "training_step" else None
         if leads_model:
             return self._batch_kind()
         if follows_update and (self._has_optimizer or phase == "forward"):
@@ -223,6 +265,11 @@ class _Namer:
 
     def _batch_kind(self) -> Kind:
         return PREPARING if self._has_loader else BATCH_CODE
+
+
+def _in_training_step(stack: Stack) -> bool:
+    """Returns whether Lightning has called the user's step, which gets a finished batch."""
+    return passes_through(stack, _LIGHTNING_STEP)
 
 
 def _heaviest(samples: list[Seen], activity: Activity) -> Stack:

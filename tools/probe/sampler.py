@@ -18,7 +18,7 @@ from collections.abc import Callable
 from time import perf_counter
 
 from . import stacks
-from .facts import scheduler_times_s, stat_fields
+from .facts import read_text, scheduler_times_s, stat_fields
 from .hooks import safely
 
 _QUICK_SWITCH_S = 0.00005
@@ -26,9 +26,23 @@ _QUICK_SWITCH_S = 0.00005
 _LEAD_S = 0.006
 _FIRST_GAP_S = 0.004
 _LAST_GAP_S = 0.2
-_SETTLING_S = 60
+# Gaps reach their last length in this long. Samples of a thread that runs cost it time, so they
+# stay frequent only while it often sleeps, or while there is a loss to explain.
+_SETTLING_S, _QUICK_SETTLING_S = 60, 5
 # A running thread stands still for about this long while it hands over the GIL.
 _HAND_OVER_S = 0.0003
+_FUTEX_CALL = {"x86_64": "202", "aarch64": "98", "ppc64le": "221"}.get(os.uname().machine)
+
+
+def sleep_state(task: str) -> int:
+    """Return whether the thread of a /proc folder is RUNNING, BLOCKED or LOCKED."""
+    # Reading lets go of the GIL, so a lone thread that only waited for the GIL reads as running.
+    call = read_text(f"{task}/syscall").partition(" ")[0].strip()
+    if not call:  # not every kernel tells
+        return stacks.BLOCKED if stat_fields(task)[:1] in (["S"], ["D"]) else stacks.RUNNING
+    if call == "running":
+        return stacks.RUNNING
+    return stacks.LOCKED if call == _FUTEX_CALL else stacks.BLOCKED
 
 
 class ThreadClocks:
@@ -36,6 +50,9 @@ class ThreadClocks:
 
     def __init__(self) -> None:
         self.feeds_gpu = False
+        self.wants_samples = True
+        # From 0 to 1: how far the gaps between its samples have grown.
+        self.settled = 0.0
         self.ident = threading.get_ident()
         self._task = f"/proc/{os.getpid()}/task/{threading.get_native_id()}"
         self._cpu_clock = None
@@ -46,8 +63,8 @@ class ThreadClocks:
     def mark(self) -> None:
         self._mark = (perf_counter(), self.cpu_s())
 
-    def is_blocked(self) -> bool:
-        """Return whether the thread sleeps. A busy one is spared /proc, which costs it the GIL."""
+    def state(self) -> int:
+        """Return the thread's `sleep_state`. A busy one is spared /proc, which costs it the GIL."""
         (marked_s, marked_cpu_s), cpu_s = self._mark, self.cpu_s()
         elapsed_s = perf_counter() - marked_s
         if (
@@ -55,9 +72,8 @@ class ThreadClocks:
             and marked_cpu_s
             and cpu_s - marked_cpu_s > max(elapsed_s - _HAND_OVER_S, 0.8 * elapsed_s)
         ):
-            return False
-        # Reading lets go of the GIL, so a thread that only waited for the GIL reads as running.
-        return stat_fields(self._task)[:1] in (["S"], ["D"])
+            return stacks.RUNNING
+        return sleep_state(self._task)
 
     def cpu_s(self) -> float | None:
         try:
@@ -93,12 +109,11 @@ class Sampler:
     def __init__(
         self,
         clocks: ThreadClocks,
-        started_s: float,
         on_sample: Callable[[stacks.RawStack, float], None],
         on_tick: Callable[[], None],
     ) -> None:
         self._clocks = clocks
-        self._started_s = started_s
+        self._aged_s = perf_counter()
         self._on_sample = on_sample
         self._on_tick = on_tick
         self._random = random.Random()  # never the job's generator
@@ -123,8 +138,10 @@ class Sampler:
 
     def _sample_once(self) -> bool:
         now_s = perf_counter()
-        age = (now_s - self._started_s) / _SETTLING_S
-        mean_gap_s = min(_FIRST_GAP_S + _LAST_GAP_S * age, _LAST_GAP_S)
+        settling_s = _SETTLING_S if self._clocks.wants_samples else _QUICK_SETTLING_S
+        self._clocks.settled += (now_s - self._aged_s) / settling_s
+        self._aged_s = now_s
+        mean_gap_s = min(_FIRST_GAP_S + _LAST_GAP_S * self._clocks.settled, _LAST_GAP_S)
         # Gaps with no memory cannot fall in step with the loop, even where the GIL delays samples.
         gap = min(self._random.expovariate(1), 3)
         if self._clocks.feeds_gpu:  # fairly even ones miss fewer of the device's idle moments

@@ -25,6 +25,9 @@ _GENERATED = re.compile(r"/__autograph_generated_file|/torchinductor_[^/]*/")
 PROBE_FOLDER = os.path.dirname(os.path.abspath(__file__))
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
+# A thread runs or wants to, or sleeps, or sleeps at a lock. The GIL is one.
+RUNNING, BLOCKED, LOCKED = range(3)
+
 # Numbers of frames, outermost first.
 Stack = tuple[int, ...]
 # Code and line, innermost first.
@@ -84,12 +87,26 @@ def number(raw_stack: RawStack) -> Stack:
         key = (code.co_filename, line or code.co_firstlineno, code.co_name)
         known = _numbers.get(key)
         if known is None:
-            known = _numbers[key] = _describe(*key, getattr(code, "co_qualname", code.co_name))
+            name = getattr(code, "co_qualname", code.co_name)
+            known = _numbers[key] = _describe(_file_of(code), *key[1:], name)
         if known >= 0:
             numbers.append(known)
     if len(numbers) > MAX_DEPTH:
         del numbers[MAX_DEPTH // 2 : -MAX_DEPTH // 2]
     return tuple(numbers)
+
+
+def _file_of(code: CodeType) -> str:
+    """Return the code's file. cloudpickle drops that of a function which it sends to a worker."""
+    script: str = getattr(sys.modules.get("__main__"), "__file__", None) or ""
+    if code.co_filename != "<dynamic-code>" or not script:
+        return code.co_filename
+    first = code.co_firstlineno  # a decorator's, if it has any
+    text = "".join(linecache.getline(script, line) for line in range(first, first + 4))
+    begins = f"def {code.co_name}(" if code.co_name.isidentifier() else "for "
+    return (
+        script if ("lambda" if code.co_name == "<lambda>" else begins) in text else code.co_filename
+    )
 
 
 def here() -> Stack:
@@ -142,13 +159,16 @@ def collecting_garbage(phase: str, info: Any) -> None:
 
 
 class Samples:
-    """Sums by phase and stack: seconds running, seconds blocked, and on a GPU three more."""
+    """Sums by phase and stack: seconds running and blocked, three for a GPU, then at a lock."""
 
     def __init__(self) -> None:
         self._sums: dict[tuple[str, Stack], list[float]] = {}
 
-    def add(self, phase: str, stack: Stack, seconds: float, blocked: bool, *device: float) -> None:
-        self._add((phase, stack), [0.0, seconds, *device] if blocked else [seconds, 0.0, *device])
+    def add(self, phase: str, stack: Stack, seconds: float, state: int, *device: float) -> None:
+        amounts = [0.0, seconds, *device] if state else [seconds, 0.0, *device]
+        if state == LOCKED:
+            amounts += [*[0.0] * (3 - len(device)), seconds]
+        self._add((phase, stack), amounts)
 
     def update(self, other: Samples) -> None:
         for key, amounts in list(other._sums.items()):
