@@ -73,6 +73,6 @@ def test_an_installed_stoker_does_the_main_job(kind, source, tmp_path):
         demo = report("demo")
         assert demo["verdict"] == "input"
         assert demo["findings"][0]["location"]["file"].startswith(str(packages))
-        assert "GaussianBlur" in demo["pipeline"][0]["location"]["source"]
+        assert demo["findings"][0]["location"]["function"] in ("lens_gains", "<listcomp>")
         assert demo["plan"][0]["basis"] == "measured", demo["summary"]
-        assert "num_workers=" in demo["plan"][0]["diff"]
+        assert "+@functools.lru_cache" in demo["plan"][0]["diff"]

@@ -66,8 +66,8 @@ def _explained(report: Report, found: TuningResult) -> list[Finding]:
     guilty = next((f for f in report.findings if f.location and f.location not in loaders), None)
     if guilty is None:
         return report.findings
-    summary, *evidence = [*reasons, guilty.summary, *found.evidence, *guilty.evidence]
-    explained = replace(guilty, summary=summary, evidence=evidence)
+    lines = [*reasons, guilty.summary, *found.evidence, *guilty.evidence]
+    explained = replace(guilty, summary=lines[0], evidence=lines[1:])
     findings = [explained if each is guilty else each for each in report.findings]
     return sorted(findings, key=lambda f: not (f.is_urgent or (reasons and f is explained)))
 

@@ -27,6 +27,7 @@ NodeT = TypeVar("NodeT", bound=cst.CSTNode)
 
 _OWN_ATTRIBUTE = matchers.Attribute(matchers.Name("self"))
 _BINDING = (cst.BinaryOperation, cst.UnaryOperation, cst.Attribute, cst.Subscript)
+_HEADING = re.compile(r"import |from |[ru]?['\"]")
 _TIGHT = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
 
 
@@ -239,9 +240,12 @@ class Source:
             return self.insert_after(user, code, blank_lines=1)
         top = self.statement_of(user, self.module)
         number = self.module.body.index(cst.ensure_type(top, cst.BaseStatement))
+        if not isinstance(top, cst.FunctionDef | cst.ClassDef):  # a script may use it at once
+            codes = map(self.statement_code, self.module.body)
+            number = len(list(takewhile(_HEADING.match, codes)))
         if number:
             return self.insert_after(self.module.body[number - 1], code, blank_lines=2)
-        return self.insert_before(top, code)
+        return self.insert_before(self.module.body[0], code)
 
     def decorate(self, function: cst.FunctionDef, code: str) -> None:
         added = cst.Decorator(cst.parse_expression(code))

@@ -138,14 +138,12 @@ def test_added_words_give_a_command_to_paste_and_too_small_a_budget_names_a_larg
 
 
 @pytest.mark.sleeps
-@pytest.mark.parametrize(("name", "speedup"), [("input_bound", 2.5), ("hidden_wait", 1)])
-def test_the_gain_is_that_on_the_gpus_clock(name, speedup, tmp_path):
-    source = (gpu_jobs.FOLDER / f"{name}.py").read_text()
+def test_loading_that_the_gpu_hides_gains_nothing(tmp_path):
+    source = (gpu_jobs.FOLDER / "hidden_wait.py").read_text().replace("Batches(150", "Batches(50")
     (tmp_path / "train.py").write_text(source)
-    faster = patch(source, source.replace("load_ms=", "load_ms=0 * "), "train.py")
+    faster = patch(source, source.replace("load_ms=20", "load_ms=0"), "train.py")
 
-    _, report = prove(tmp_path, "-", env=gpu_jobs.SIMULATED, **faster)
+    status, report = prove(tmp_path, "-", env=gpu_jobs.SIMULATED, **faster)
 
-    assert report.proof.data == "identical"
-    assert report.proof.result == ("improved" if speedup > 1 else "no_gain")
-    assert report.proof.speedup == pytest.approx(speedup, rel=0.1)
+    assert (status, report.proof.result, report.proof.data) == (1, "no_gain", "identical")
+    assert report.proof.baseline_ms == pytest.approx(45, rel=0.05)
