@@ -4,8 +4,11 @@ The baseline is the yardstick throughout: a change must repeat itself no more th
 does, mix its samples as well, and lie no further from it than its own other draws do.
 """
 
+import math
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from itertools import accumulate
 from statistics import median
 
 import numpy as np
@@ -60,7 +63,8 @@ def lost_randomness(baseline: LaunchLog, patched: LaunchLog) -> str | None:
             )
         if _repeats_more(*(Counter(tuple(sorted(rows)) for rows in side) for side in (old, new))):
             return "Whole batches come again, where each epoch had its own shuffle."
-    if _repeats_more(baseline.draws, patched.draws):
+    copies = [max(log.first_draws.values(), default=1) for log in (baseline, patched)]
+    if _repeats_more(baseline.draws, patched.draws) or copies[0] == 1 < copies[1]:
         return "Workers or epochs draw the same random numbers, where each had its own."
     return None
 
@@ -102,16 +106,50 @@ def varies(log: LaunchLog, field: Field) -> bool:
     return has_rows and any(each.digests != found[0].digests for each in found)
 
 
-def whole_epochs(log: LaunchLog) -> int:
-    """Returns how many of the log's first steps make up whole epochs."""
-    if any(rank.cut_after for rank in log.ranks.values()):
+def has_loose_fields(baseline: LaunchLog, patched: LaunchLog) -> bool:
+    """Returns whether a tensor differs that cannot be split by sample, as a list of boxes cannot.
+
+    Under another order, nothing shows that it is right. A single number follows from the others.
+    """
+    loose = [each for each in first_fields(baseline) if not varies(baseline, each)]
+    return any(
+        math.prod(each.shape) > 1 and any(differing_steps(baseline, patched, each))
+        for each in loose
+    )
+
+
+def have_same_fields(baseline: LaunchLog, patched: LaunchLog) -> bool:
+    """Returns whether the same tensors meet the weights on both sides."""
+    old, new = (
+        {each.key for step in _steps(log) for each in step.fields if each.meets_weights}
+        for log in (baseline, patched)
+    )
+    return old == new
+
+
+def whole_epochs(log: LaunchLog, baseline: LaunchLog) -> int:
+    """Returns how many of the log's first steps hold the samples of the baseline's whole epochs."""
+    if any(rank.cut_after for rank in baseline.ranks.values()):
         return 0
-    return log.step_count if log.has_finished else max(log.first_rank.epochs, default=0)
+    if baseline.has_finished:
+        return log.step_count if log.has_finished else 0
+    wanted, seen = (
+        [
+            0,
+            *accumulate(
+                max((len(f.digests) for f in step.fields), default=0)
+                for step in each.first_rank.steps
+            ),
+        ]
+        for each in (baseline, log)
+    )
+    samples = wanted[max(baseline.first_rank.epochs, default=0)]
+    return bisect_left(seen, samples) if seen[-1] >= samples else 0
 
 
-def samples_of(log: LaunchLog, fields: Sequence[Field]) -> list[list[Sample]]:
+def samples_of(log: LaunchLog, baseline: LaunchLog, fields: Sequence[Field]) -> list[list[Sample]]:
     """Returns each batch of the whole epochs, with each sample as its digests in these fields."""
-    columns = [column(log, field, whole_epochs(log)) for field in fields]
+    columns = [column(log, field, whole_epochs(log, baseline)) for field in fields]
     return [
         list(zip(*(field.digests for field in step), strict=False))
         for step in zip(*columns, strict=False)
@@ -120,11 +158,12 @@ def samples_of(log: LaunchLog, fields: Sequence[Field]) -> list[list[Sample]]:
 
 def have_same_samples(baseline: LaunchLog, other: LaunchLog, fields: Sequence[Field]) -> bool:
     """Returns whether whole epochs hold the same samples, in batches of the same size."""
-    batches = [samples_of(log, fields) for log in (baseline, other)]
+    batches = [samples_of(log, baseline, fields) for log in (baseline, other)]
     if not all(batches) or len({max(map(len, side)) for side in batches}) > 1:
         return False
     old, new = (Counter(sample for batch in side for sample in batch) for side in batches)
-    epochs = baseline.first_rank.epochs.values()
+    whole = whole_epochs(baseline, baseline)
+    epochs = [each for start, each in baseline.first_rank.epochs.items() if start < whole]
     # drop_last leaves out other samples after each shuffle.
     dropped = (
         max((each.samples or 0) - old.total() // len(epochs) for each in epochs) if epochs else 0
@@ -164,7 +203,7 @@ class Draws:
         """With `sorted_by`, the launches have other orders, and are matched by those fields."""
         self.field = field
         if sorted_by:
-            tables = [_sorted_table(log, field, list(sorted_by)) for log in logs]
+            tables = [_sorted_table(log, logs[0], field, list(sorted_by)) for log in logs]
             count = min(map(len, tables))
             groups = [
                 [t[n : n + _GROUP_ROWS] for t in tables] for n in range(0, count, _GROUP_ROWS)
@@ -220,7 +259,9 @@ class Draws:
         return np.hstack([table, np.abs(table - self._other), np.abs(table - centre)])
 
 
-def _sorted_table(log: LaunchLog, field: Field, steady: list[Field]) -> Table:
-    samples = [sample for batch in samples_of(log, [*steady, field]) for sample in batch]
-    table = np.concatenate([sketches(each) for each in column(log, field, whole_epochs(log))])
+def _sorted_table(log: LaunchLog, baseline: LaunchLog, field: Field, steady: list[Field]) -> Table:
+    samples = [sample for batch in samples_of(log, baseline, [*steady, field]) for sample in batch]
+    table = np.concatenate(
+        [sketches(each) for each in column(log, field, whole_epochs(log, baseline))]
+    )
     return table[sorted(range(len(samples)), key=samples.__getitem__)]

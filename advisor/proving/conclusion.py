@@ -32,6 +32,7 @@ def prove_and_report(prover: Prover, change: Change, action: str) -> Report:
     proof = replace(proof, seconds=round(limits.spent_s, 1))
     cores, is_improved = psutil.cpu_count() or 1, proof.result == "improved"
     summary = summary_of(proof, cores)
+    reason = proof.reason if proof.reason != summary else None
     item = proven_item(PlanItem(action=action), change, proof, sandbox.command)
     return Report(
         command="prove",
@@ -45,7 +46,7 @@ def prove_and_report(prover: Prover, change: Change, action: str) -> Report:
         proof=proof,
         plan=[item] if is_improved else [],
         gaps=[*load_gaps(proof.trials, cores), *prover.gaps, *sandbox.not_covered],
-        failures=[] if is_improved else [proof.reason or "No gain was shown."],
+        failures=[] if is_improved else [reason or "No gain was shown."],
     )
 
 
@@ -89,7 +90,7 @@ def summary_of(proof: Proof, cores: float) -> str:
     if proof.result == "slower":
         return f"With the change, a step takes {1 / proof.speedup:.2f} times as long.{later}"
     if proof.result == "no_gain":
-        return f"The gain is within noise ({interval}), so there is none.{later}"
+        return proof.reason or f"The gain is within noise ({interval}), so there is none.{later}"
     measured = f"{proof.speedup:.2f}x as fast ({interval}), {times}, on {proof.data} data.{later}"
     if was_disturbed(proof.trials, cores):
         return (

@@ -22,6 +22,10 @@ _ALL_RANDOM = (
     "The change draws other random numbers, and no part of a sample stays the same under other "
     "draws, so nothing shows that these are the same samples."
 )
+_NOT_BY_SAMPLE = (
+    "The samples come in another order, and a tensor that has no row for each sample cannot be "
+    "matched up with the baseline's."
+)
 _NO_WHOLE_EPOCH = (
     "The samples come in another order, and too little of an epoch was seen to match them up, or "
     "to tell that they are still shuffled. Raise --budget, or use a smaller data set."
@@ -135,7 +139,10 @@ def check_data(launcher: Launcher, change: Change) -> DataCheck:
     if loss := chance.lost_randomness(baseline, sides.patched):
         return sides.conclude("different", reason=loss)
     fields = [each for each in chance.first_fields(baseline) if _is_shared(sides, each)]
-    if sides.may_be_reordered and _has_other_order(sides, fields, change):
+    is_by_sample = chance.have_same_fields(baseline, sides.patched) and not chance.has_loose_fields(
+        baseline, sides.patched
+    )
+    if sides.may_be_reordered and is_by_sample and _has_other_order(sides, fields, change):
         return sides.conclude("equivalent", "order")
     if chance.have_same_draws(baseline, sides.patched):
         return _against_chance(sides, launcher.baseline_again(), change)
@@ -183,7 +190,7 @@ def _has_other_order(sides: _Sides, fields: Sequence[Field], change: Change) -> 
     logs = (sides.baseline, sides.patched)
     ranks = [log.first_rank for log in logs]
     has_indices = all(rank.jump_shares for rank in ranks)
-    before, after = (chance.mixing(chance.samples_of(log, varying)) for log in logs)
+    before, after = (chance.mixing(chance.samples_of(log, sides.baseline, varying)) for log in logs)
     if change.may_reorder or (
         not sides.has_same_workers and not has_indices and (before is None or not before[0])
     ):
@@ -197,6 +204,8 @@ def _against_chance(sides: _Sides, again: LaunchLog, change: Change) -> DataChec
     fields = [each for each in chance.first_fields(baseline) if _is_shared(sides, each)]
     if mismatch and not (mismatch.baseline and mismatch.patched):
         return sides.conclude("different")
+    if not chance.have_same_fields(baseline, patched):
+        return sides.conclude("different", reason="Other tensors reach the loss than before.")
     random = [each for each in fields if any(chance.differing_steps(baseline, again, each))]
     steady = [each for each in fields if each not in random]
     anchors = [each for each in steady if chance.varies(baseline, each)]
@@ -210,11 +219,13 @@ def _against_chance(sides: _Sides, again: LaunchLog, change: Change) -> DataChec
         sides.comparison.focus_on(patched, [each for each in steady if each in changed])
         return sides.conclude("different")
     if is_reordered and not _has_other_order(sides, anchors, change):
-        is_seen = anchors and chance.whole_epochs(baseline) and chance.whole_epochs(patched)
+        is_seen = anchors and chance.whole_epochs(patched, baseline)
         has_order = len(baseline.first_rank.epochs) > 1
         if is_seen and (has_order or not chance.have_same_samples(baseline, patched, anchors)):
             return sides.conclude("different")
         return sides.conclude("unknown", reason=_NO_WHOLE_EPOCH)
+    if is_reordered and chance.has_loose_fields(baseline, patched):
+        return sides.conclude("unknown", reason=_NOT_BY_SAMPLE)
     drawn = [
         chance.Draws((baseline, again, patched), each, anchors if is_reordered else ())
         for each in random

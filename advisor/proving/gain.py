@@ -22,6 +22,8 @@ _WARM_UP_STEPS = 3
 # A job's own prefetching has a depth that nobody states.
 _WARM_UP_S = 0.3
 _LEAST_STEPS = 8
+# More batches before a step are a pass of another kind, such as one for statistics.
+_LONGEST_BURST = 64
 
 
 class Pace(NamedTuple):
@@ -46,6 +48,14 @@ class Gain(NamedTuple):
         return self.low > 1 and self.speedup > 1 + LEAST_GAIN_SHARE
 
 
+def burst_of(log: RankLog) -> int:
+    """Returns how many batches the job draws at once, as some do to accumulate gradients."""
+    drawn = [
+        after - before for before, after in pairwise([0, *(step.batches for step in log.steps)])
+    ]
+    return max((count for count in drawn if 0 < count <= _LONGEST_BURST), default=1)
+
+
 def steady_steps_s(log: RankLog) -> list[list[float]]:
     """Returns each epoch's step times, without the prefetched batches and in whole rounds."""
     times_s = [step.at_s for step in log.steps]
@@ -57,7 +67,7 @@ def steady_steps_s(log: RankLog) -> list[list[float]]:
         while not start and first < end // 3 and times_s[first] < times_s[0] + _WARM_UP_S:
             first += 1
         steps_s = [after - before for before, after in pairwise(times_s[first:end])]
-        each = (epoch and epoch.workers) or 1
+        each = math.lcm((epoch and epoch.workers) or 1, burst_of(log))
         found.append(steps_s[: len(steps_s) // each * each if len(steps_s) >= 2 * each else 0])
     return found
 
@@ -78,7 +88,7 @@ def pace_of(log: RankLog, epochs: slice = slice(None)) -> Pace | None:
         return None
     *others_s, longest_s = sorted(steps_s)
     # One long pause, such as a checkpoint, falls in some launches' steps and not in others'.
-    if longest_s > max(5 * others_s[-1], sum(steps_s) / 4):
+    if longest_s > max(5 * others_s[-1], sum(steps_s) / 4) and burst_of(log) <= 2:
         steps_s = others_s
     return Pace(statistics.fmean(steps_s), sum(steps_s))
 

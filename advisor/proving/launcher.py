@@ -16,8 +16,7 @@ from stoker.tools.trials.sandbox import Sandbox
 HasEnough = Callable[[LaunchLog], bool]
 
 _LEAST_STEPS, _USUAL_STEPS = 8, 64
-# A loop with no backward pass for this long has none.
-_UNTRAINED_S = 30
+_UNTRAINED_SHARE = 1 / 3
 _LEAST_PATIENCE_S = 60
 
 
@@ -148,12 +147,10 @@ class Launcher:
         return log
 
     def _first_baseline(self) -> LaunchLog:
-        began_drawing_s: list[float] = []
-
         def is_untrained(log: LaunchLog) -> bool:
+            # A loop without a backward pass may only come before training, so it gets its time.
             batches = max((rank.batches for rank in log.ranks.values()), default=0)
-            began_drawing_s.extend([log.seconds] if batches and not began_drawing_s else [])
-            has_waited = log.ending or log.seconds > sum(began_drawing_s) + _UNTRAINED_S
+            has_waited = log.ending or log.seconds > self.limits.budget_s * _UNTRAINED_SHARE
             return log.step_count < _LEAST_STEPS < batches / 2 and bool(has_waited)
 
         log = self.data(self.baseline, lambda log: is_untrained(log) or self._has_two_epochs(log))

@@ -30,6 +30,7 @@ _LEAST_TIMED_STEPS = 16
 _CACHED_RATIO = 1.25
 # A second pair sharpens a gain that is already clear, so it is left out of a proof this long.
 _HURRIED_S = 28
+_START_NOISE_S = 1.5
 _TEST_FILE = re.compile(r"(^|/)(tests?/|test_[^/]*$|conftest\.py$)")
 
 
@@ -111,7 +112,16 @@ class Prover:
         ):
             proof = _with_gain(proof, gain, timing)
             yield proof
-        yield replace(proof, result=_result(gain))
+        saved_s = check.baseline.step_count * (gain.baseline_s - gain.patched_s)
+        if (
+            check.baseline.has_finished
+            and (proof.start_added_s or 0) > max(saved_s, _START_NOISE_S)
+            and gain.is_real
+        ):
+            why = "The steps are faster, but the job loses more than that before its first."
+            yield replace(proof, result="no_gain", reason=why)
+        else:
+            yield replace(proof, result=_result(gain))
 
     def _time(self, change: Change, timing: _Timing) -> float:
         """Launches the job with nothing but a clock in it, and returns its seconds a step."""
@@ -208,12 +218,16 @@ class Prover:
         if unseen := self._unseen(change, check.patched):
             more = f" and {len(unseen) - 3} more" if unseen[3:] else ""
             yield f"The job was not seen to load {', '.join(unseen[:3])}{more}."
+        if self.launcher.step == "batch":
+            yield "No backward pass was seen, so the loader's batches were compared and timed."
+        if not (old.epochs or check.baseline.has_finished):
+            yield "No epoch was seen to end, so a fault that shows only in the next one is missed."
         if old.cut_after:
             yield "No epoch ended, so the gain is of training steps, without validation."
         if old.cut_after and _differs_later(check):
             yield (
-                f"Later epochs were timed on {old.cut_after} batches. A cache that holds those, "
-                "but not the whole data set, would gain less."
+                f"Later epochs were timed on {old.cut_after} batches. A job of one epoch, or "
+                "a cache that holds less than the whole data set, would gain less."
             )
         if "distribution" in check.differs_by:
             yield "Other draws are compared by statistics, which can miss a few wrong samples."

@@ -110,14 +110,18 @@ class Comparison:
         unmatched = [field for field in other.fields if field.meets_weights]
         for field in base.fields:
             same_place = counterpart(field, other)
-            candidates = [same_place] if same_place else []
-            if field.meets_weights:  # a patch may spell the loss with other calls
-                candidates += [each for each in other.fields if each.meets_weights]
+            # A patch may spell the loss with other calls, which gives its tensors other places.
+            elsewhere = [
+                each for each in other.fields if each.meets_weights and field.meets_weights
+            ]
+            candidates = [same_place] if same_place else elsewhere
             alike = [each for each in candidates if not rows_apart(field, each)]
             if not alike and (field.meets_weights or same_place):
                 return field, same_place
             self.is_rounded |= bool(alike) and alike[0].digests != field.digests
-            unmatched = [each for each in unmatched if all(each is not one for one in alike)]
+            unmatched = [
+                each for each in unmatched if all(each.digests != one.digests for one in alike)
+            ]
         return (None, unmatched[0]) if unmatched else None
 
 

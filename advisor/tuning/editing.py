@@ -24,6 +24,7 @@ from libcst.metadata import (
 from libcst.metadata.scope_provider import Assignment
 
 NodeT = TypeVar("NodeT", bound=cst.CSTNode)
+Edit = tuple[cst.CSTNode, Callable[[Any], Any]]
 
 _OWN_ATTRIBUTE = matchers.Attribute(matchers.Name("self"))
 _BINDING = (cst.BinaryOperation, cst.UnaryOperation, cst.Attribute, cst.Subscript)
@@ -44,7 +45,7 @@ class Source:
         self._scopes = wrapper.resolve(ScopeProvider)
         self._contexts = wrapper.resolve(ExpressionContextProvider)
         self._imports: list[str] = []
-        self._edits: list[tuple[cst.CSTNode, Callable[[Any], Any]]] = []
+        self._edits: list[Edit] = []
 
     def code(self, node: cst.CSTNode) -> str:
         return self.module.code_for_node(node)
@@ -54,6 +55,10 @@ class Source:
         return self.code(
             cst.ensure_type(node.deep_replace(part, self._expression(part, code)), cst.CSTNode)
         )
+
+    def expression_code(self, node: cst.CSTNode) -> str:
+        """Returns an expression's code, in parentheses if its lines need them."""
+        return _whole(self.code(node))
 
     def statement_code(self, statement: cst.CSTNode) -> str:
         """Returns a statement's code without the blank lines and comments above it."""
@@ -208,7 +213,7 @@ class Source:
 
     def _expression(self, place: cst.CSTNode, code: str) -> cst.BaseExpression:
         """Parses code for a node's place, in parentheses where an operation would come apart."""
-        parsed = cst.parse_expression(code)
+        parsed = cst.parse_expression(_whole(code))
         is_operand = isinstance(self._parents[place], _BINDING) and not parsed.lpar
         is_loose = isinstance(parsed, cst.BinaryOperation) and (
             is_operand or bool(getattr(place, "lpar", ()))
@@ -230,9 +235,6 @@ class Source:
     def insert_after(self, statement: cst.CSTNode, code: str, blank_lines: int = 0) -> None:
         added = _statements(code, [cst.EmptyLine(indent=False)] * blank_lines)
         self.edit(statement, lambda latest: cst.FlattenSentinel([*_nodes(latest), *added]))
-
-    def append_statement(self, function: cst.FunctionDef, code: str) -> None:
-        self.insert_after(self.statements_of(function)[-1], code)
 
     def define(self, code: str, user: cst.CSTNode, is_method: bool) -> None:
         """Adds a method after the method `user`, or a top-level definition above `user`."""
@@ -296,10 +298,14 @@ class Source:
 
         self._edits.append((node, insert))
 
+    def take_edits(self) -> tuple[list[Edit], list[str]]:
+        """Returns the edits and imports that have been asked for, and forgets them."""
+        taken, self._edits, self._imports = (self._edits, self._imports), [], []
+        return taken
+
     def edited(self) -> str:
         """Returns the text with the edits made so far, and forgets them."""
-        edits, self._edits = self._edits, []
-        imports, self._imports = self._imports, []
+        edits, imports = self.take_edits()
         if not edits:
             return self.text
 
@@ -348,10 +354,22 @@ class Sources:
             with suppress(OSError, SyntaxError, ValueError, RecursionError):
                 yield ast.parse(self._files.get(path) or path.read_bytes())
 
+    def forget_edits(self) -> None:
+        for source in self.opened:
+            source.take_edits()
+
     def edited(self) -> dict[Path, bytes | None]:
         """Returns each file that its edits change, and forgets the edits."""
         texts = {source: source.edited() for source in self.opened}
         return {source.path: text.encode() for source, text in texts.items() if text != source.text}
+
+
+def _whole(code: str) -> str:
+    try:
+        cst.parse_expression(code)
+    except cst.ParserSyntaxError:
+        return f"({code})"
+    return code
 
 
 def _statements(code: str, above: Sequence[cst.EmptyLine]) -> list[cst.BaseStatement]:

@@ -89,7 +89,7 @@ def in_users_terms(report: Report, job: JobProfile) -> Report:
     pipeline, launch = job.pipeline, job.evidence.launch
     if not (pipeline and launch and launch.ended_by != "detach"):
         return report
-    command = Command(launch.command, Path(launch.cwd))
+    command = Command.of_shown(launch.command, Path(launch.cwd))
     built_at = pipeline.rank.trainer.resolve(pipeline.loader.built_at)
     plan = []
     for item in report.plan:

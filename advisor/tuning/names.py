@@ -103,40 +103,53 @@ def with_callees(nodes: Iterable[ast.AST], sources: Sequence[Source]) -> list[as
     return found
 
 
-def late_changes(project: Sequence[ast.Module], owner: str | None) -> set[str]:
-    """Returns the attributes and globals that the project may change after they are first set.
+def surely_set(source: Source, statements: Sequence[cst.CSTNode]) -> list[str]:
+    """Returns the variables that the statements set whichever branch they take."""
+    simple = [each for each in statements if isinstance(each, cst.SimpleStatementLine)]
+    blocks = [each for each in statements if isinstance(each, cst.With)]
+    inner = [surely_set(source, source.statements_of(each)) for each in blocks]
+    return names_set(source, simple) + [name for each in inner for name in each]
 
-    A write through `self` counts only in the class `owner` and in its subclasses.
+
+def imported_names(nodes: Iterable[ast.AST]) -> set[str]:
+    """Returns the names that `import` gives to modules."""
+    imports = (alias for node in nodes if isinstance(node, ast.Import) for alias in node.names)
+    return {(alias.asname or alias.name).partition(".")[0] for alias in imports}
+
+
+def late_changes(tree: ast.Module) -> Iterator[tuple[ast.ClassDef | None, str]]:
+    """Yields each ".attribute" and global that the file may change after it is first set.
+
+    One that is written through `self` comes with its class.
     """
-    found: set[str] = set()
-    for tree in project:
-        of_others, in_init = set(), set()
-        for node in ast.walk(tree):
-            if isinstance(node, ast.ClassDef) and owner not in (
-                node.name,
-                *map(root_of, node.bases),
-            ):
-                of_others |= set(ast.walk(node))
-            if isinstance(node, ast.FunctionDef) and node.name.endswith("init__"):
-                in_init |= set(ast.walk(node))
-            if isinstance(node, ast.Global):
-                found.update(node.names)
-        for loop in (
-            each for each in tree.body if not isinstance(each, ast.FunctionDef | ast.ClassDef)
-        ):
-            inner = (
-                n
-                for each in ast.walk(loop)
-                if isinstance(each, ast.For | ast.While)
-                for n in ast.walk(each)
-            )
-            found |= {
-                n.id for n in inner if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
-            }
-        for value in changed_in_place(ast.walk(tree)):
-            is_set_up = root_of(value) == "self" and (value in in_init or value in of_others)
-            while isinstance(value, ast.Subscript):
-                value = value.value
-            if not is_set_up:
-                found.add(f".{value.attr}" if isinstance(value, ast.Attribute) else root_of(value))
-    return found
+    modules, functions = imported_names(ast.walk(tree)), (ast.FunctionDef, ast.AsyncFunctionDef)
+    yield from (
+        (None, name) for n in ast.walk(tree) if isinstance(n, ast.Global) for name in n.names
+    )
+    for top in tree.body:
+        owner = top if isinstance(top, ast.ClassDef) else None
+        for part in owner.body if owner else [top]:
+            nodes, own = list(ast.walk(part)), set()
+            if isinstance(part, functions):
+                own = _stored(nodes) | {each.arg for each in nodes if isinstance(each, ast.arg)}
+            else:
+                loops = (each for each in nodes if isinstance(each, ast.For | ast.While))
+                yield from ((None, name) for loop in loops for name in _stored(ast.walk(loop)))
+            is_set_up = getattr(part, "name", "").endswith("init__")
+            for value in changed_in_place(nodes):
+                while isinstance(value, ast.Subscript):
+                    value = value.value
+                root, is_stored = root_of(value), isinstance(getattr(value, "ctx", None), ast.Store)
+                # np.append() changes nothing, sys.path is no data, and weight.data is a tensor's.
+                if not is_stored and (
+                    root in modules or (root != "self" and getattr(value, "attr", "") == "data")
+                ):
+                    continue
+                if isinstance(value, ast.Attribute) and not (root == "self" and is_set_up):
+                    yield owner if root == "self" else None, f".{value.attr}"
+                elif root not in own:
+                    yield None, root
+
+
+def _stored(nodes: Iterable[ast.AST]) -> set[str]:
+    return {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}

@@ -87,7 +87,7 @@ class Region:
             node = cst.ensure_type(
                 node.deep_replace(self.argument, cst.Name(next(iter(self.inputs)))), cst.Call
             )
-        return f"return {self.source.code(node)}"
+        return f"return {self.source.expression_code(node)}"
 
     def arguments(self) -> list[str]:
         """Returns what to pass to that function, without `self`."""
@@ -108,9 +108,9 @@ def regions(study: Study) -> Iterator[Region]:
         function = site.function
         if function is None or site.source.enclosing(function, cst.FunctionDef):
             continue
-        if site.result is None:
+        if not isinstance(site.node, cst.BaseExpression):
             blocks[site.source.parent(site.node)] = site.source, function
-        elif site.result.kind != "builtins.NoneType":
+        elif site.result and site.result.kind != "builtins.NoneType":
             yield from _of_expression(study, site, function)
     for block, (source, function) in blocks.items():
         statements = source.statements_of(cst.ensure_type(block, cst.IndentedBlock))[
@@ -163,73 +163,90 @@ def _of_statements(study: Study, sites: list[Site], function: cst.FunctionDef) -
     surely_set: set[str] = set()
     for site in sites:
         written = names.names_set(source, [site.node])
-        is_sure = isinstance(site.node, cst.SimpleStatementLine | cst.With)
-        needed = {*names.names_read(source, [site.node]), *([] if is_sure else written)}
+        sure = names.surely_set(source, [site.node])
+        needed = {*names.names_read(source, [site.node]), *set(written).difference(sure)}
         for name in sorted(
             (needed & earlier & names.own_names(source, function)) - surely_set - inputs.keys()
         ):
             if name not in site.facts.inputs:
                 return None
             inputs[name] = site.facts.inputs[name]
-        surely_set.update(written if is_sure else ())
+        surely_set.update(sure)
         outputs |= site.facts.outputs
     used = {each.value for each in outside}.intersection(names.names_set(source, nodes))
-    if not used or not used <= outputs.keys():
+    if not used or not used <= outputs.keys() & {*surely_set, *inputs}:
         return None
     return Region(
         sites, function, inputs, {name: outputs[name] for name in outputs if name in used}
     )
 
 
-def may_go_stale(study: Study, region: Region) -> bool:
-    """Returns whether the source shows a side effect, or a result that could change later."""
-    own = list(names.walk(region.source, region.nodes))
-    found = names.with_callees(own, study.sources.opened)
+def may_go_stale(study: Study, region: Region, before: Sequence[cst.CSTNode] = ()) -> bool:
+    """Returns whether the source shows a side effect, or a result that could change later.
+
+    `before` are statements whose results the region's own depends on.
+    """
+    source = region.source
+    found = names.with_callees(names.walk(source, [*before, *region.nodes]), study.sources.opened)
     local = {n.id for n in found if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
     local |= {each.arg for each in found if isinstance(each, ast.arg)} - {"self"}
-    changed = {names.root_of(each) for each in names.changed_in_place(found)} - {"", "np", "torch"}
+    modules = names.imported_names(names.walk(source, [source.module]))
+    changed = set(map(names.root_of, names.changed_in_place(found))) - local - modules - {""}
     read = {f".{n.attr}" for n in found if isinstance(n, ast.Attribute)}
     read |= (
         {n.id for n in found if isinstance(n, ast.Name)}
         - local
-        - names.own_names(region.source, region.function)
+        - names.own_names(source, region.function)
     )
-    owner = region.source.enclosing(region.function, cst.ClassDef)
-    late = study.late_changes(owner.name.value if owner else None)
-    is_unsteady = any(_UNSTEADY.fullmatch(name.lstrip(".")) for name in read)
-    known = {
-        n.name
-        for n in names.walk(region.source, [region.source.module])
-        if isinstance(n, ast.FunctionDef)
-    }
-    calls = [n.func for n in found if isinstance(n, ast.Call)]
-    is_opaque = any(
-        isinstance(each, ast.Call)
-        or (names.root_of(each) in {"self", *local} and getattr(each, "attr", "") not in known)
-        for each in calls
-    )
-    if is_opaque:  # as self.transform(x), which may run any method of this class, or any transform
-        methods = [
-            n
-            for tree in study.project
-            for n in ast.walk(tree)
-            if getattr(n, "name", "") == "__call__"
-        ]
-        nearby = [
-            *(n for each in methods for n in ast.walk(each)),
-            *names.walk(region.source, [owner or region.function]),
-        ]
-        read |= {
-            f".{n.attr}"
-            for n in nearby
-            if isinstance(n, ast.Attribute) and names.root_of(n) == "self"
-        }
-    return bool(
-        changed - local
-        or read & late
-        or is_unsteady
+    if (
+        changed
         or any(isinstance(n, ast.Global) for n in found)
+        or any(_UNSTEADY.fullmatch(name.lstrip(".")) for name in read)
+    ):
+        return True
+    classes = _classes_reached(study, region, read)
+    if any(_is_opaque(n.func, local, classes) for n in found if isinstance(n, ast.Call)):
+        # As self.transform(x) does, it may run any method of its class, or any transform.
+        classes += [each for each in _all_classes(study) if "__call__" in _methods(each)]
+        inside = (n for each in classes for n in ast.walk(each) if isinstance(n, ast.Attribute))
+        read |= {f".{n.attr}" for n in inside if names.root_of(n) == "self"}
+    return any(
+        name in read and (owner is None or owner in classes) for owner, name in study.late_changes
     )
+
+
+def _all_classes(study: Study) -> list[ast.ClassDef]:
+    return [each for tree in study.project for each in tree.body if isinstance(each, ast.ClassDef)]
+
+
+def _methods(owner: ast.ClassDef) -> set[str]:
+    return {each.name for each in owner.body if isinstance(each, ast.FunctionDef)}
+
+
+def _classes_reached(study: Study, region: Region, read: set[str]) -> list[ast.ClassDef]:
+    """Returns the region's class with its relatives, and the classes whose methods it names."""
+    owner = region.source.enclosing(region.function, cst.ClassDef)
+    family = {owner.name.value} if owner else set()
+    lineages = [
+        {c.name, *(ast.unparse(base).rpartition(".")[2] for base in c.bases)}
+        for c in _all_classes(study)
+    ]
+    own = {each.name for each in _all_classes(study)}
+    for lineage in lineages * 2:
+        family |= lineage & own if lineage & family else set()
+    return [
+        c
+        for c in _all_classes(study)
+        if c.name in family or any(f".{m}" in read for m in _methods(c))
+    ]
+
+
+def _is_opaque(called: ast.expr, local: set[str], classes: Sequence[ast.ClassDef]) -> bool:
+    """Returns whether the code calls an object that the source does not name."""
+    if isinstance(called, ast.Attribute):
+        is_own = isinstance(called.value, ast.Name) and called.value.id == "self"
+        return is_own and not any(called.attr in _methods(each) for each in classes)
+    return not isinstance(called, ast.Name) or called.id in local
 
 
 def best_of(found: Sequence[Region], worth: Sequence[float]) -> Region:

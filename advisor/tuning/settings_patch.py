@@ -83,6 +83,8 @@ class SettingsPatch:
 
     def set_on_loader(self, built_at: Stack, settings: Settings) -> None:
         frames = [frame for frame in built_at if frame.is_users]
+        while frames[1:] and self._only_passes_on(frames[-1]):
+            built_at = built_at[: built_at.index(frames.pop())]
         if not settings:
             return None
         for frame in frames:
@@ -337,7 +339,7 @@ class SettingsPatch:
     def _loader_call(
         self, frames: Sequence[Frame], is_direct: bool
     ) -> tuple[Source | None, cst.Call | None]:
-        """Returns the call that builds the loader. A subclass's own __init__ only passes it on."""
+        """Returns the one call on the user's line that builds the loader."""
         source = self._sources.get(frames[-1].file) if frames else None
         calls = source.calls(frames[-1].line) if source else []
         found = [call for call in calls if name_of(call).endswith("Loader")]
@@ -346,6 +348,12 @@ class SettingsPatch:
             found = [call for call in calls if argument(call, "batch_size")]
         found = found or [call for call in calls if any(each.star == "**" for each in call.args)]
         return source, found[0] if len(found) == 1 else None
+
+    def _only_passes_on(self, frame: Frame) -> bool:
+        """Returns whether the frame is a subclass's __init__, handing all it got to DataLoader."""
+        source = self._sources.get(frame.file)
+        calls = map(source.code, source.calls(frame.line)) if source else ()
+        return any(re.fullmatch(r"super\(.*\)\.__init__\(\*\w+, \*\*\w+\)", each) for each in calls)
 
     def _tell(self, setting: _Setting, where: str) -> None:
         name = "torch's thread count" if setting.name == "torch_threads" else setting.name

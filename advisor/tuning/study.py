@@ -11,10 +11,11 @@ from typing import Any
 
 import libcst as cst
 
+from stoker.advisor.diagnosis.judge import judge_profile
 from stoker.advisor.diagnosis.profile import JobProfile
 from stoker.advisor.proving.change import Change
 from stoker.advisor.proving.launcher import Launcher
-from stoker.advisor.report.schema import PlanItem
+from stoker.advisor.report.schema import Finding, PlanItem
 from stoker.advisor.tuning import names
 from stoker.advisor.tuning.editing import Source, Sources, find_all, name_of
 from stoker.advisor.tuning.proposal import Proposal
@@ -63,7 +64,8 @@ class Study:
     def __init__(self, launcher: Launcher, change: Change, job: JobProfile) -> None:
         """`job` is the job with that change. Raises Broken if it cannot run while watched."""
         self.job = job
-        self._late_changes: dict[str | None, set[str]] = {}
+        # Says which proposers could not read the job's code.
+        self.gaps: list[str] = []
         self.sources = Sources(launcher.sandbox.command.cwd, change.files)
         watched = list(dict.fromkeys(self._costly_nodes()))
         files = {
@@ -106,10 +108,13 @@ class Study:
         """The user's Python files, with those that this launch did not run."""
         return list(self.sources.trees(_MAX_PROJECT_FILES))
 
-    def late_changes(self, owner: str | None) -> set[str]:
-        if owner not in self._late_changes:
-            self._late_changes[owner] = names.late_changes(self.project, owner)
-        return self._late_changes[owner]
+    @cached_property
+    def findings(self) -> list[Finding]:
+        return judge_profile(self.job, "tune").findings
+
+    @cached_property
+    def late_changes(self) -> list[tuple[ast.ClassDef | None, str]]:
+        return [each for tree in self.project for each in names.late_changes(tree)]
 
     @cached_property
     def stacks(self) -> Counter[Stack]:
@@ -179,7 +184,7 @@ def _is_watched(source: Source, node: cst.CSTNode) -> bool:
     parent = source.parent(node)
     if isinstance(node, _WATCHED_STATEMENTS):
         is_declaration = re.match(
-            r"\s*(global|nonlocal|from|['\"]|pass)", source.statement_code(node)
+            r"\s*((global|nonlocal|from|pass)\b|['\"])", source.statement_code(node)
         )
         is_in_block = isinstance(parent, cst.IndentedBlock | cst.Module)
         return is_in_block and not is_declaration and not find_all(node, cst.Yield)

@@ -150,8 +150,11 @@ class TrialRunner:
             and setup.persistent_workers > self.baseline.persistent_workers
         )
 
-    def read_source(self, files: Mapping[Path, bytes | None]) -> None:
-        """Finds what the job writes, once it trains, of all that its workers read."""
+    def read_source(self, files: Mapping[Path, bytes | None]) -> bool:
+        """Finds what the job writes, once it trains, of all that its workers read.
+
+        Returns False if the job ran without handing its loader to the trial.
+        """
         outcome = self._session.carry_out(TrialRequest(kind="shared"))
         if state := next((answer.shared for answer in outcome.answers), None):
             self.builds_other_streams = state.builds_other_streams
@@ -159,6 +162,7 @@ class TrialRunner:
                 source = LateWrites(state, files)
                 self.between_epochs = source.between_epochs()
                 self._within_epoch = source.within_epoch()
+        return bool(outcome.answers) or outcome.status not in ("ended", "hung")
 
     def compare_caches(self) -> RankResult | None:
         self._say("Comparing a cold page cache with a warm one")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from libcst import CSTValidationError
 from msgspec.structs import replace
 
 from stoker.advisor.diagnosis.judge import judge_profile
@@ -21,7 +22,7 @@ from stoker.advisor.report.tuning import Proof, Result, Trial
 from stoker.advisor.tuning import loader_settings, unwritten
 from stoker.advisor.tuning.proposal import Proposal, combined
 from stoker.advisor.tuning.proposers import proposals
-from stoker.advisor.tuning.search import Search, is_at_ceiling
+from stoker.advisor.tuning.search import CEILING_SHARE, Search, is_at_ceiling
 from stoker.advisor.tuning.settings import TrialSettings
 from stoker.advisor.tuning.study import Study
 from stoker.advisor.tuning.trial_runner import TrialRunner, pooled
@@ -92,12 +93,14 @@ class Tuner:
         self._untried: list[Proposal] | None = None
         # Set by a cache that fills in the first epoch, which is all that a look at the job sees.
         self._gains_later = False
+        self._has_run_short = False
 
     def tune(self, job: JobProfile, report: Report) -> TuningResult:
         found = self._found
         self._launch_s = job.evidence.launch.seconds if job.evidence.launch else 0
         try:
             self._job, found.changed_report = job, report
+            self._prover.launcher.step = "backward" if job.most_starved_rank.trains else "batch"
             self._rewrite(follows_settings=False)
             if self._may_gain_by_settings:
                 self._search_settings(self._job)
@@ -114,7 +117,7 @@ class Tuner:
     def _change(self) -> Change:
         return combined(self._kept).change
 
-    def _keep(self, proposal: Proposal, rough_speedup: float) -> None:
+    def _keep(self, proposal: Proposal, rough_speedup: float | None) -> None:
         self._kept.append(proposal)
         self._found.best, self._found.rough_speedup = combined(self._kept), rough_speedup
 
@@ -135,12 +138,14 @@ class Tuner:
         found = self._found
         try:
             study = Study(self._prover.launcher, self._change, self._job)
-        except Broken as error:
+        except (Broken, SyntaxError, ValueError, RecursionError, CSTValidationError) as error:
             found.gaps.append(f"No rewrite was tried, as its lines could not be watched. {error}")
             return []
         found.advice = unwritten.advice(study)
         found.evidence += filter(None, [None if self._kept else unwritten.untouched_fields(study)])
-        return proposals(study)
+        proposed = proposals(study)
+        found.gaps += study.gaps
+        return proposed
 
     def _keeps(self, proposal: Proposal) -> bool:
         """Compares a rewrite's data, and keeps it if that is the same and the job is faster."""
@@ -197,7 +202,9 @@ class Tuner:
 
     @property
     def _has_spare_time(self) -> bool:
-        return self._limits.left_s > (PROOF_LAUNCHES + 2) * self._launch_s
+        has_time = self._limits.left_s > (PROOF_LAUNCHES + 2) * self._launch_s
+        self._has_run_short |= not has_time
+        return has_time
 
     def _search_settings(self, job: JobProfile) -> None:
         """Tries settings on the job with the changes kept so far, and keeps the best."""
@@ -234,10 +241,11 @@ class Tuner:
 
     def _find_winner(self, trials: SettingsSearch, search: Search, sandbox: Sandbox) -> None:
         runner = trials.runner
-        runner.read_source(sandbox.files)
+        if not runner.read_source(sandbox.files):
+            return self._keep_predicted(trials, sandbox)
         if _reaches_ceiling(runner):
             self._found.result = "at_ceiling"
-            return
+            return None
         if not trials.pipeline.loader.iterable:
             trials.caches = runner.compare_caches()
         trials.winner = search.run()
@@ -249,6 +257,23 @@ class Tuner:
             untimed = [trial for trial in runner.trials if trial.status == "ended"]
             if untimed and len(runner.timed_settings) == 1:
                 raise Stopped(f"No other setting could be timed. {untimed[-1].detail}")
+        return None
+
+    def _keep_predicted(self, trials: SettingsSearch, sandbox: Sandbox) -> None:
+        """Takes the diagnosis's worker count, for a loader whose settings no trial can switch."""
+        found, pipeline = self._found, trials.pipeline
+        advice = found.changed_report.plan if found.changed_report else []
+        item = next((each for each in advice if "num_workers" in each.settings), None)
+        found.gaps.append(
+            "No trial could take over the loader, as when its class has an __iter__ of its own, so "
+            "only the predicted worker count was tried."
+        )
+        if item and self._fixed.isdisjoint(item.needs):
+            winner = trials.runner.baseline.but(num_workers=item.settings["num_workers"])
+            proposal = loader_settings.propose(trials.job, pipeline, trials.runner, winner, sandbox)
+            self._prover.launcher.shorten_epochs(_SETTINGS_EPOCH_S)
+            self._keep(proposal, None)
+            found.changed_report = None
 
     def _keep_winner(self, trials: SettingsSearch, winner: TrialSettings, sandbox: Sandbox) -> None:
         runner, times = trials.runner, trials.runner.timed_settings
@@ -275,7 +300,16 @@ class Tuner:
     def _prove(self) -> None:
         """Proves all that was kept. If that fails, it tries without the latest part."""
         found = self._found
-        found.result = found.result if found.result == "at_ceiling" else "no_gain"
+        is_fed = (
+            not found.settings and self._job.ranks and self._job.losses["input"] < CEILING_SHARE
+        )
+        found.result = (
+            "at_ceiling"
+            if found.result == "at_ceiling" or (is_fed and not self._kept)
+            else "no_gain"
+        )
+        if self._has_run_short and not self._kept and found.result == "no_gain":
+            raise OutOfTime("There was no time to try rewrites.")
         while self._kept:
             found.best = combined(self._kept)
             found.proof = proof = self._prover.prove(found.best.change)

@@ -3,6 +3,7 @@
 import libcst as cst
 
 from stoker.advisor.report.schema import PlanItem
+from stoker.advisor.tuning.regions import may_go_stale, regions
 from stoker.advisor.tuning.study import LEAST_SHARE, Site, Study
 
 _PROVE = "`stoker prove PATCH -- COMMAND` times your change, and checks its data."
@@ -33,6 +34,12 @@ def advice(study: Study) -> PlanItem | None:
             "work on whole arrays, or on the GPU."
         )
         risk = "Each sample must still get its own draws, from the same distribution."
+    elif any(may_go_stale(study, each) for each in regions(study) if each.nodes == [site.node]):
+        change = (
+            f"{seen} on a CPU. Its result may change as the job goes on, so it must not be "
+            "stored. Do the same work on whole arrays."
+        )
+        risk = "Sums in another order can change the last digits."
     else:
         change = (
             f"{seen} on a CPU, and draws no random numbers. Do it once, ahead of training, and "

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import sys
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 
 from stoker.tools import probe
@@ -93,6 +94,12 @@ class Command:
         program, *rest = words
         rest = [os.path.expanduser(word) if word in unquoted else word for word in rest]
         return cls([os.path.expanduser(program), *rest], folder, variables)
+
+    @classmethod
+    def of_shown(cls, words: list[str], cwd: Path) -> "Command":
+        """Returns the command that `shown` spelled."""
+        assigned = list(takewhile(_ASSIGNMENT.match, words))
+        return cls(words[len(assigned) :], cwd, dict(each.split("=", 1) for each in assigned))
 
     @property
     def shown(self) -> list[str]:

@@ -69,6 +69,8 @@ class LaunchLog:
     last_event_s: float = 0
     # How often each state of a random generator was reached.
     draws: Counter[int] = field(default_factory=Counter)
+    # The same, for the states in which workers first found the data set's own generators.
+    first_draws: Counter[int] = field(default_factory=Counter)
     loaded_files: list[str] = field(default_factory=list)
     sites: dict[int, SiteFacts] = field(default_factory=dict)
     peak_memory_bytes: int = 0
@@ -150,8 +152,9 @@ class _Reader:
             for line in self._new_lines(path):
                 rank.add(_DECODER.decode(line))
                 self._log.last_event_s = self._log.seconds
-        for path in self._folder.glob("draws"):
-            self._log.draws.update(map(int, self._new_lines(path)))
+        for name, states in (("draws", self._log.draws), ("first-draws", self._log.first_draws)):
+            for path in self._folder.glob(name):
+                states.update(map(int, self._new_lines(path)))
 
     def _new_lines(self, path: Path) -> list[bytes]:
         with path.open("rb") as file:

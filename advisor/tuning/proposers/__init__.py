@@ -9,9 +9,13 @@ from stoker.advisor.tuning.study import Study
 
 def proposals(study: Study) -> list[Proposal]:
     """Returns every rewrite that the evidence calls for, the most promising first."""
-    modules = [
-        importlib.import_module(f"{__name__}.{each.name}")
-        for each in pkgutil.iter_modules(__path__)
-    ]
-    found = [each for module in modules for each in module.propose(study) if each.change.files]
+    found = []
+    for each in pkgutil.iter_modules(__path__):
+        proposer = importlib.import_module(f"{__name__}.{each.name}")
+        try:
+            found += [each for each in proposer.propose(study) if each.change.files]
+        except Exception as error:  # a job's code can have any shape, and the others may still fit
+            study.sources.forget_edits()
+            kind = each.name.replace("_", " ")
+            study.gaps.append(f"No rewrite for {kind} could be written: {error!r:.100}")
     return sorted(found, key=lambda each: -each.promise)

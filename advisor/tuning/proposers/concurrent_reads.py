@@ -140,7 +140,8 @@ def _split(study: Study, site: Site, function: cst.FunctionDef) -> bool:
             if name in {n.id for n in ast.walk(ast.parse(rest_code)) if isinstance(n, ast.Name)}
         ]
         kept, returned = [*kept, variable], [*kept, source.code(site.node)]
-    if index in kept or not kept:
+    is_unsure = set(names.names_set(source, first)).difference(names.surely_set(source, first))
+    if index in kept or not kept or is_unsure.intersection(kept):
         return False
     read, finish = source.free_name("_read"), source.free_name("_finish")
     result = ", ".join(returned) if returned[1:] else f"({returned[0]},)"

@@ -186,7 +186,10 @@ def _later_uses(source: Source, statement: cst.CSTNode, name: str) -> Sequence[c
     function = source.enclosing(statement, cst.FunctionDef) or source.module
     found = [n for n in find_all(function, cst.Name) if n.value == name and source.is_variable(n)]
     found = [n for n in found if source.line(source.statement_of(n)) > source.line(statement)]
-    ends = [source.line(source.statement_of(n)) for n in found if not source.is_read(n)]
+    # An assignment in a branch leaves the other branches with the earlier value.
+    stores = [source.statement_of(n) for n in found if not source.is_read(n)]
+    beside = (source.parent(statement), getattr(function, "body", None))
+    ends = [source.line(each) for each in stores if any(source.parent(each) is b for b in beside)]
     return [
         n
         for n in found

@@ -78,10 +78,11 @@ def _wrap_draw(
         for c in find_all(scope, cst.Call)
         if c.deep_equals(call) and (source.enclosing(c, cst.FunctionDef) or source.module) is scope
     ]
-    varying = set(names.names_read(source, [call])) & set(names.names_set(source, [loop]))
-    counter = "_ in itertools.count()"
-    if varying:  # it may take the loop's own counter, and nothing else that changes
-        loop = cst.ensure_type(source.enclosing(call, cst.For) or loop, type(loop))
+    read, counter = set(names.names_read(source, [call])), "_ in itertools.count()"
+    if read & set(names.names_set(source, [loop])):
+        # It may take its own loop's counter, and nothing else that changes in that loop.
+        loop = source.enclosing(call, cst.For) or loop
+        varying = read & set(names.names_set(source, [loop]))
         if (
             not isinstance(loop, cst.For)
             or varying != {source.code(loop.target)}

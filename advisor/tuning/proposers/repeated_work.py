@@ -1,5 +1,6 @@
 """Keeps the result of work that is done again and again for the same few inputs."""
 
+import ast
 import math
 import os
 import re
@@ -13,7 +14,7 @@ from stoker.advisor.tuning import names
 from stoker.advisor.tuning.editing import Source, find_all, name_of
 from stoker.advisor.tuning.proposal import Proposal
 from stoker.advisor.tuning.regions import Region, best_of, may_go_stale, regions
-from stoker.advisor.tuning.study import LEAST_SHARE, Study
+from stoker.advisor.tuning.study import LEAST_SHARE, Site, Study
 from stoker.advisor.units import counted, size
 from stoker.tools.job.host import available_memory_bytes
 
@@ -49,12 +50,9 @@ def propose(study: Study) -> Iterator[Proposal]:
     if region.is_whole:
         source.decorate(region.function, decorator)
         where = study.where(source, region.function.name)
-        for user in study.sources.opened:
-            for call in (
-                each for each in user.calls() if name_of(each) == region.function.name.value
-            ):
-                if (copied := _copied(region, user, call, user.code(call))) != user.code(call):
-                    user.replace(call, copied)
+        [caller] = _callers(study, region)
+        user, call = caller.source, caller.node
+        user.replace(call, _copied(region, user, call, user.expression_code(call)))
     else:
         call_code = define_cached(region, decorator)
         region.replace(_copied(region, source, region.nodes[0], call_code))
@@ -131,7 +129,21 @@ def _suits(study: Study, region: Region) -> bool:
         _LAZY.fullmatch(each.kind) or (each.can_close and each.kind != "PIL.Image")
         for each in region.outputs.values()
     )
+    if region.is_whole and len(_callers(study, region)) != 1:
+        return False
     return region.is_repeatable and region.has_plain_inputs and fits and is_data
+
+
+def _callers(study: Study, region: Region) -> list[Site]:
+    """Returns the watched calls of the region's function, or none if the project has others too.
+
+    Those might change its result, or give it what no cache can take as a key.
+    """
+    name = region.function.name.value
+    watched = [s for s in study.sites if isinstance(s.node, cst.Call) and name_of(s.node) == name]
+    nodes = (n for tree in study.project for n in ast.walk(tree))
+    uses = sum(name in (getattr(n, "id", None), getattr(n, "attr", None)) for n in nodes)
+    return watched if len(watched) == uses else []
 
 
 def _copied(region: Region, source: Source, node: cst.CSTNode, call: str) -> str:

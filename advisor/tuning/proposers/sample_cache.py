@@ -46,7 +46,8 @@ def propose(study: Study) -> Iterator[Proposal]:
     found = [
         each for each in regions(study) if each.size_bytes < each_bytes and _suits(study, each)
     ]
-    found = [each for each in found if not may_go_stale(study, each)]
+    # The key is only the index, so all that leads up to the region must stay the same too.
+    found = [each for each in found if not may_go_stale(study, each, _before(each))]
     if not found:
         return
     region = best_of(found, [each.share for each in found])
@@ -57,8 +58,10 @@ def propose(study: Study) -> Iterator[Proposal]:
         source.add_import(line)
     cache, attribute = source.free_name("SampleCache"), source.free_name("_cache")
     source.define(_CACHE.format(name=cache), function, is_method=False)
-    source.append_statement(constructor, f"self.{attribute} = {cache}()")
-    make = source.code(region.nodes[0])
+    statements = source.statements_of(constructor)
+    first = next((each for each in statements if "super(" not in source.code(each)), statements[0])
+    source.insert_before(first, f"self.{attribute} = {cache}()")
+    make = source.expression_code(region.nodes[0])
     if "" not in region.outputs:
         method = source.free_name("_prepare")
         source.define(
@@ -97,27 +100,37 @@ def _suits(study: Study, region: Region) -> bool:
         source.statements_of(function),
         [p.name.value for p in function.params.params],
     )
-    if len(parameters) != 2 or parameters[1] in names.names_set(source, statements):
+    constructor = _constructor(region)
+    has_blocks = constructor and all(
+        isinstance(each.body, cst.IndentedBlock) for each in (function, constructor)
+    )
+    # A tensor of an index may be turned into the index itself.
+    others = [each for each in statements if "is_tensor(" not in source.code(each)]
+    if len(parameters) != 2 or not has_blocks or parameters[1] in names.names_set(source, others):
         return False
     own = source.statement_of(region.nodes[0], function)
-    before = [study.site(each) for each in statements[: statements.index(own)]]
+    before = list(map(study.site, _before(region)))
     before += [] if isinstance(own, cst.SimpleStatementLine) else [study.site(own)]
     is_start = region.nodes[0] is statements[0] and region.inputs.keys() <= {*parameters}
     # An expression must run once for each sample, on inputs that follow from the index alone.
     repeaters = (cst.BaseComp, cst.For, cst.While, cst.Lambda)
     is_repeated = any(source.enclosing(region.nodes[0], kind) for kind in repeaters)
-    is_once = "" in region.outputs and not is_repeated
+    is_once = (
+        "" in region.outputs and not is_repeated and "super()" not in source.code(region.nodes[0])
+    )
     is_fixed = all(site and not site.facts.draws for site in before)
     is_data = not any(
         each.can_close and not each.kind.startswith("PIL") for each in region.outputs.values()
     )
-    return (
-        (is_start or is_once)
-        and is_fixed
-        and region.is_repeatable
-        and is_data
-        and bool(_constructor(region))
-    )
+    return (is_start or is_once) and is_fixed and region.is_repeatable and is_data
+
+
+def _before(region: Region) -> list[cst.CSTNode]:
+    """Returns the function's statements before the one that holds the region."""
+    statements = region.source.statements_of(region.function)
+    return statements[
+        : statements.index(region.source.statement_of(region.nodes[0], region.function))
+    ]
 
 
 def _constructor(region: Region) -> cst.FunctionDef | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import libcst as cst
 
+from stoker.advisor.judging.causes import Cause
 from stoker.advisor.tuning.editing import Source, find_all
 from stoker.advisor.tuning.proposal import Proposal
 from stoker.advisor.tuning.study import Study
@@ -18,19 +19,21 @@ _SAMPLED_SHARE = 0.02
 
 def propose(study: Study) -> Iterator[Proposal]:
     removed: dict[str, str] = {}
-    every_step = {
-        each for source, loop in study.training_loops() for each in source.statements_of(loop)
-    }
+    loops = list(study.training_loops())[-1:]  # the innermost, as the others run the epochs
+    every_step = {each for source, loop in loops for each in source.statements_of(loop)}
+    is_debugging = any(each.cause == Cause.DEBUG_MODE for each in study.findings)
     for source in study.sources.opened:
         for statement in find_all(source.module, cst.SimpleStatementLine):
             code = source.code(statement.body[0]) if len(statement.body) == 1 else ""
             is_frequent = (
                 statement in every_step or _share(study, source, statement) >= _SAMPLED_SHARE
             )
-            if _ANOMALY.fullmatch(code) or (_TIDYING.fullmatch(code) and is_frequent):
+            if (_ANOMALY.fullmatch(code) and is_debugging) or (
+                _TIDYING.fullmatch(code) and is_frequent
+            ):
                 removed[code] = study.where(source, statement)
                 _remove(source, statement, code)
-        for block in find_all(source.module, cst.With):
+        for block in find_all(source.module, cst.With) if is_debugging else ():
             if len(block.items) == 1 and _ANOMALY.fullmatch(
                 code := source.code(block.items[0].item)
             ):

@@ -37,9 +37,9 @@ def _from_lists(study: Study) -> Iterator[Proposal]:
             ".tolist()"
         )
         dtype = site.result.dtype.removeprefix("torch.").replace("bool", "bool_")
-        source.replace(
-            site.node, f"torch.from_numpy({numpy}.array({values}, dtype={numpy}.{dtype}))"
-        )
+        code = f"torch.from_numpy({numpy}.array({values}, dtype={numpy}.{dtype}))"
+        device = argument(cst.ensure_type(site.node, cst.Call), "device")
+        source.replace(site.node, f"{code}.to({source.code(device)})" if device else code)
     yield study.proposal(
         "tensors through NumPy",
         f"Build the tensor at {study.where(sites[0].source, sites[0].node)} through NumPy.",
@@ -56,7 +56,7 @@ def _takes_a_list(study: Study, site: Site) -> bool:
         return False
     given = study.site(argument(call, "", 0))
     is_list = given and given.result and given.result.kind in ("builtins.list", "builtins.tuple")
-    is_plain = len(call.args) == 1 + bool(argument(call, "dtype"))
+    is_plain = len(call.args) == 1 + sum(bool(argument(call, name)) for name in ("dtype", "device"))
     return bool(is_list and is_plain and site.result and _DTYPES.fullmatch(site.result.dtype))
 
 

@@ -169,3 +169,33 @@ def test_another_shuffle_is_told_from_a_worse_one_without_a_loader_or_a_module(t
 
     assert (other.verdict, other.differs_by) == ("equivalent", ["order"])
     assert worse.verdict in ("different", "unknown")
+
+
+PAIRS = """\
+import numpy as np, torch
+class Pairs(torch.utils.data.Dataset):
+    rng = np.random.default_rng(0)
+    def __len__(self):
+        return 200
+    def __getitem__(self, index):
+        clean = torch.tensor([float("nan"), index, index / 7, 1.0])
+        noisy = clean.nan_to_num() + self.rng.normal()
+        return noisy, clean, torch.tensor(index)
+layers = torch.nn.Linear(4, 4), torch.nn.Embedding(200, 4)
+loader = torch.utils.data.DataLoader(Pairs(), 4, shuffle=True)
+for epoch in range(2):
+    for given, wanted, number in loader:
+        torch.nn.functional.l1_loss(layers[0](given) + layers[1](number), wanted).backward()
+"""
+
+
+def test_swapped_tensors_rows_with_nans_and_a_data_sets_own_generator(tmp_path_factory):
+    with checker(tmp_path_factory, PAIRS) as check:
+        swapped = check(("given, wanted, number", "wanted, given, number"))
+        beside_nan = check(("noisy, clean, torch", "noisy, clean + 0.1, torch"))
+        redrawn = check(("self.rng.normal()", "self.rng.normal(size=2)[1]"))
+        copied = check(("shuffle=True", "shuffle=True, num_workers=2"))
+
+    assert (swapped.verdict, beside_nan.verdict) == ("different", "different")
+    assert (redrawn.verdict, redrawn.differs_by) == ("equivalent", ["distribution"])
+    assert "the same random numbers" in copied.reason

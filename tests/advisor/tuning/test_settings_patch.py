@@ -304,6 +304,19 @@ def test_a_framework_gets_its_own_option(library, source, added, words, tmp_path
     assert found == (["++ b/train.py", added] if added else [], ["python", *words], {})
 
 
+def test_a_subclass_that_passes_its_arguments_on_is_changed_where_it_is_used(tmp_path):
+    source = """\
+        class KeptLoader(DataLoader):
+            def __init__(self, *args, **kwargs):
+                super().__init__(*args, **kwargs)  # 2
+        KeptLoader(d, num_workers=0)  # 1
+    """
+
+    added, *_ = change_for(tmp_path, {"train.py": source}, functions=("<module>", "__init__"))
+
+    assert added[1:] == ["KeptLoader(d, num_workers=3)  # 1"]
+
+
 def test_only_what_cannot_be_placed_is_set_from_outside(tmp_path):
     files = {"train.py": "DataLoader(d, num_workers=pick())  # 1\n"}
 

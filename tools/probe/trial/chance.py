@@ -1,15 +1,50 @@
-"""Seeds the job's global random generators, and tells what was drawn from them."""
+"""Seeds the job's random generators, and tells what was drawn from them."""
 
 from __future__ import annotations
 
+import pickle
 import random
 import sys
 import zlib
 from typing import Any
 
+from . import shared
+
+# Generators that the data set or its collator holds.
+own: list[Any] = []
+
+
+def find_own(*holders: Any) -> None:
+    kinds = [random.Random, sys.modules["torch"].Generator]
+    if numpy_random := sys.modules.get("numpy.random"):
+        kinds += [numpy_random.Generator, numpy_random.RandomState]
+    known = set(map(id, own))
+    own.extend(
+        {
+            id(e): e for e in shared.reachable(holders) if type(e) in kinds and id(e) not in known
+        }.values()
+    )
+
+
+def own_states() -> list[int]:
+    def content(generator: Any) -> bytes:
+        is_torchs = hasattr(generator, "manual_seed")
+        return bytes(generator.get_state().tolist()) if is_torchs else pickle.dumps(generator)
+
+    return [zlib.crc32(content(each)) for each in own]
+
+
+def seed_own(*parts: Any) -> None:
+    seed = zlib.crc32(ascii(("own", parts)).encode())
+    for each in own:
+        if hasattr(each, "bit_generator"):
+            each.bit_generator.state = type(each.bit_generator)(seed).state
+        else:
+            getattr(each, "manual_seed", each.seed)(seed)
+
 
 def seed_all(*parts: Any) -> None:
-    """Seeds Python's, NumPy's and torch's generators from any values that print the same."""
+    """Seeds Python's, NumPy's and torch's global generators from any values that print the same."""
     seed = zlib.crc32(ascii(parts).encode())
     random.seed(seed)
     if torch := sys.modules.get("torch"):
@@ -35,4 +70,4 @@ def states() -> set[int]:
     if numpy_random := sys.modules.get("numpy.random"):
         state = numpy_random.get_state(legacy=False)["state"]
         found.append((int(state["key"][0]), state["pos"]) if "key" in state else ())
-    return set(map(hash, found))
+    return {*map(hash, found), *own_states()}

@@ -176,7 +176,10 @@ class Consumption:
         uses = []
         for operand, origin in zip(operands, origins):
             earlier = [use for use in origin.uses if use.copy.value is not None]
-            if not (origin.follows_weights or any(operand is each for each in outputs)):
+            is_frozen = isinstance(operand, torch.nn.Parameter)
+            if not (
+                origin.follows_weights or is_frozen or any(operand is each for each in outputs)
+            ):
                 name = earlier[0].copy.name if earlier else None
                 if meets:
                     uses.append(Use(self._copy(operand, name), call, True))
@@ -209,11 +212,14 @@ class Consumption:
         return result
 
     def _take_inputs(self, args: Any, kwargs: Any) -> list[Any]:
-        inputs = [
-            each for _, each in tensors_in((args, kwargs)) if not self._origin(each).follows_weights
-        ]
-        for each in inputs:
-            self._origins[each] = _Origin(False, [Use(self._copy(each, "input"), "", False)])
+        inputs = []
+        for _, each in tensors_in((args, kwargs)):
+            if not self._origin(each).follows_weights:
+                self._origins[each] = _Origin(False, [Use(self._copy(each, "input"), "", False)])
+                inputs.append(each)
+            elif each.requires_grad and each.is_leaf and type(each) is torch.Tensor:
+                # The job wants the gradient of its input, which is data all the same.
+                self._origins[each] = _Origin(True, [Use(self._copy(each, "input"), "input", True)])
         return inputs
 
     def _origin(self, tensor: Any) -> _Origin:

@@ -12,7 +12,7 @@ from typing import IO, Any
 _PROJECTIONS = 8
 # Bounds the memory that a large batch takes as float64.
 _CHUNK_VALUES = 2**18
-_HUGE = 1e30
+_HUGE = 1e18
 _LEAST_SIDE_PX, _THUMBNAIL_PX = 16, 96
 _MAX_PICTURE_BYTES = 128_000_000
 
@@ -26,7 +26,11 @@ def bytes_of(tensor: Any) -> bytes:
 def fingerprint(tensor: Any, samples: int, pictures: IO[bytes]) -> dict[str, Any]:
     """Returns the fields of an evidence Field, but for its names. Adds images to `pictures`."""
     torch = sys.modules["torch"]
-    value = tensor.detach().cpu().to_dense().as_subclass(torch.Tensor)
+    value = tensor.detach().cpu()
+    if value.layout != torch.strided:  # as a dense one, a graph's matrix would fill the memory
+        value = value.to_sparse_coo().coalesce()
+        value = torch.cat([value.indices().flatten().double(), value.values().flatten().double()])
+    value = value.as_subclass(torch.Tensor)
     value = torch.view_as_real(value) if value.is_complex() else value
     has_rows = value.dim() and len(value) % samples == 0
     table = value.reshape(samples if has_rows else 1, -1) if value.numel() else torch.zeros(1, 1)
@@ -34,7 +38,7 @@ def fingerprint(tensor: Any, samples: int, pictures: IO[bytes]) -> dict[str, Any
     for chunk in table.split(max(_CHUNK_VALUES // table.shape[1], 1)):
         rows = chunk.double()
         digests += [zlib.crc32(bytes_of(row)) for row in rows]
-        sketches += _sketches(rows.nan_to_num(_HUGE / 3).clamp(-_HUGE, _HUGE))
+        sketches += _sketches(_tamed(rows))
     return {
         "shape": list(value.shape),
         "is_float": value.is_floating_point(),
@@ -45,6 +49,15 @@ def fingerprint(tensor: Any, samples: int, pictures: IO[bytes]) -> dict[str, Any
         if has_rows and len(value) == samples
         else None,
     }
+
+
+def _tamed(rows: Any) -> Any:
+    """Gives NaNs and masks' infinities values of the row's own size, or they would drown it."""
+    is_usual = rows.abs() < _HUGE
+    if is_usual.all():
+        return rows
+    scale = rows.where(is_usual, 0.0).abs().amax(1, keepdim=True) + 1
+    return rows.where(is_usual, scale * rows.clamp(-2, 2).nan_to_num(3))
 
 
 def _sketches(rows: Any) -> bytes:

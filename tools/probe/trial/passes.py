@@ -129,7 +129,9 @@ class Pass:
         if log.steps == self._first_step or (length and self._delivered >= length):
             return False  # it is no training pass, or it is over
         longest_s = log.request["longest_pass_s"]
-        if log.cut_after is None and longest_s and self._position >= _LEAST_CUT_BATCHES:
+        # Later launches cut every pass, so only the first may decide on it.
+        may_decide = log.cut_after is None and not self._first_step
+        if may_decide and longest_s and self._position >= _LEAST_CUT_BATCHES:
             spent_s = monotonic() - self._began_s
             whole_s = spent_s * (length or self._position) / self._position
             has_room = length is None or 2 * self._position < length

@@ -73,6 +73,11 @@ def describe(loader: Any, *_: Any) -> dict[str, Any]:
     }
 
 
+def reachable(roots: tuple[Any, ...]) -> Iterator[Any]:
+    """Yields the objects that these hold, and those that the user's code in them refers to."""
+    return (value for _, value in _walk([("", root) for root in roots], _MAX_OBJECTS))
+
+
 def _walk(
     roots: list[tuple[str, Any]], depth: int, closed: Container[int] = ()
 ) -> Iterator[tuple[str, Any]]:

@@ -3,6 +3,7 @@
 steps-RANK.jsonl   the events of tools/evidence/step_logs.py
 pictures-RANK      thumbnails of the images among the data
 draws              the generators' states after each batch or step that drew from them
+first-draws        the state of each of the data set's own generators as a worker began to use it
 loaded-N           the Nth watched file was loaded
 """
 
@@ -183,7 +184,7 @@ class StepLog:
         if self.request["compares"]:
             self._note_draws()
             self._reseed("step", self.steps)
-        more.update(batches=self._batches, world_size=self._world_size, fields=fields)
+        more.update(batches=self._batches, world_size=self._rank_and_size()[1], fields=fields)
         self._note("Step", self._clock.now(), **more)
 
     def _inject_settings(self, loader: Any) -> None:
@@ -197,11 +198,16 @@ class StepLog:
 
         def logged_fetch(fetcher: Any, indices: Any) -> Any:
             worker = self._torch.utils.data.get_worker_info()
+            if is_first := not hasattr(fetcher, "has_fetched"):
+                fetcher.has_fetched = True
+                chance.find_own(fetcher.dataset, fetcher.collate_fn)
+            started = chance.own_states() if is_first and worker else []
             self._note_draws(are_the_jobs=worker is None)  # a worker has only been seeded
             self._fetches += 1
             self._reseed(indices if by_indices else (worker and worker.id, self._fetches))
             batch = self.aside(lambda: fetch(fetcher, indices))
             self._note_draws()
+            self._append("first-draws", {*started}.difference(chance.own_states()))
             return batch
 
         fetcher_class.fetch = logged_fetch
@@ -209,20 +215,28 @@ class StepLog:
     def _reseed(self, *occasion: Any) -> None:
         if self.request["batch_seed"] is not None:
             chance.seed_all(self.request["batch_seed"], os.environ.get("RANK"), *occasion)
+            chance.seed_own(self.request["batch_seed"], os.environ.get("RANK"), *occasion)
             self._note_draws(are_the_jobs=False)
 
     def _note_draws(self, are_the_jobs: bool = True) -> None:
         before, self._states = self._states, chance.states()
-        if are_the_jobs and before and self._states - before:
-            with open(os.path.join(self._folder, "draws"), "a", encoding="ascii") as file:
-                file.write("".join(f"{state}\n" for state in self._states - before))
+        if are_the_jobs and before:
+            self._append("draws", self._states - before)
+
+    def _append(self, name: str, states: set[int]) -> None:
+        if states:
+            with open(os.path.join(self._folder, name), "a", encoding="ascii") as file:
+                file.write("".join(f"{state}\n" for state in states))
+
+    def _rank_and_size(self) -> tuple[int, int]:
+        group = self._torch.distributed
+        if group.is_available() and group.is_initialized():
+            return group.get_rank(), group.get_world_size()
+        return int(os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or 0), 1
 
     def _open_files(self) -> IO[str]:
         if self._events is None:
-            group = self._torch.distributed
-            has_ranks = group.is_available() and group.is_initialized()
-            self.rank = group.get_rank() if has_ranks else int(os.environ.get("RANK") or 0)
-            self._world_size = group.get_world_size() if has_ranks else 1
+            self.rank = self._rank_and_size()[0]
             self.cut_after = self.request["cut_after"].get(str(self.rank))
             path = os.path.join(self._folder, f"steps-{self.rank}.jsonl")
             # They stay open until the process ends.
