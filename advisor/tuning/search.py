@@ -1,4 +1,4 @@
-"""Looks for the cheapest fast setup, starting where the diagnosis points."""
+"""Looks for the cheapest fast settings, starting where the diagnosis points."""
 
 import math
 from collections.abc import Callable, Collection
@@ -60,11 +60,11 @@ class Search:
         epoch_s = (self._runner.pass_batches or math.inf) * self._pipeline.rest_s
         return epoch_s < _SHORT_EPOCH_S or "worker_startup" in self._causes
 
-    def _keeps_samples(self, setup: TrialSettings) -> bool:
+    def _keeps_samples(self, settings: TrialSettings) -> bool:
         """Returns whether the settings are safe for the data. If not, fewer counts are left."""
-        if setup == self._baseline:
+        if settings == self._baseline:
             return True
-        count, found = setup.num_workers, self._runner.same_data(setup)
+        count, found = settings.num_workers, self._runner.same_data(settings)
         if found.status == "verified":
             return True
         self._allowed_counts = range(1, count // 2 + 1 if found.fewer_may_pass else 1)
@@ -78,14 +78,19 @@ class Search:
         elif "too_many_workers" in self._causes or "worker_startup" not in self._causes:
             count = dataloader.best_count(self._pipeline, self._cores)
         count = min(self._counts(), key=lambda each: (abs(each - count), -each))
-        setup = self._baseline.but(num_workers=count)
+        settings = self._baseline.but(num_workers=count)
         # Without persistence, short epochs would make more workers look worse than they are.
         if self.has_short_epochs and not self._runner.between_epochs:
-            setup = setup.but(persistent_workers=True)
-        while self._runner.room.why_not(setup) and setup.num_workers > self._baseline.num_workers:
-            self._runner.timing_of(setup)  # records why it was skipped
-            setup = setup.but(num_workers=max(n for n in self._counts() if n < setup.num_workers))
-        return setup
+            settings = settings.but(persistent_workers=True)
+        while (
+            self._runner.memory.why_not(settings)
+            and settings.num_workers > self._baseline.num_workers
+        ):
+            self._runner.timing_of(settings)  # records why it was skipped
+            settings = settings.but(
+                num_workers=max(n for n in self._counts() if n < settings.num_workers)
+            )
+        return settings
 
     def _counts(self) -> list[int]:
         """Returns the worker counts to try. Workers that wait for storage need no core."""
@@ -138,9 +143,9 @@ class Search:
         for count in [count for count in reversed(self._counts()) if count < best.num_workers]:
             tried = best.but(num_workers=count)
             # So few could not keep up even if nothing else took time.
-            supply_s = self._pipeline.fetch.unstarved_s / (count or 1)
+            batch_interval_s = self._pipeline.fetch.unstarved_s / (count or 1)
             known = self._timing(best)
-            if known and supply_s > 1.3 * known.step_s:
+            if known and batch_interval_s > 1.3 * known.step_s:
                 break
             if (best := self._as_good(best, tried)) != tried:
                 break
@@ -157,25 +162,28 @@ class Search:
         known, found = self._timing(best), self._timing(other)
         return other if found and (not known or _is_within_noise(found, known)) else best
 
-    def _timing(self, setup: TrialSettings) -> Timing | None:
-        if setup not in self._runner.timed_settings and not self._has_time():
+    def _timing(self, settings: TrialSettings) -> Timing | None:
+        if settings not in self._runner.timed_settings and not self._has_time():
             self.was_cut_short = True
             return None
-        return self._runner.timing_of(setup)
+        return self._runner.timing_of(settings)
 
     def _cheapest(self) -> TrialSettings:
         allowed = {
-            setup: found
-            for setup, found in self._runner.timed_settings.items()
-            if setup.num_workers in self._counts() and not self._runner.would_go_stale(setup)
+            settings: found
+            for settings, found in self._runner.timed_settings.items()
+            if settings.num_workers in self._counts() and not self._runner.would_go_stale(settings)
         }
         fastest = min(allowed.values())
-        near = [setup for setup, found in allowed.items() if _is_within_noise(found, fastest)]
+        near = [settings for settings, found in allowed.items() if _is_within_noise(found, fastest)]
         if self._baseline in near:
             return self._baseline
         return min(
             near,
-            key=lambda setup: (setup.batches_in_flight, len(setup.changes_from(self._baseline))),
+            key=lambda settings: (
+                settings.batches_in_flight,
+                len(settings.changes_from(self._baseline)),
+            ),
         )
 
 

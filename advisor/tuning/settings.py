@@ -106,12 +106,12 @@ class MemoryBudget:
             worker_bytes=trainer_bytes / 2,
         )
 
-    def why_not(self, setup: TrialSettings) -> str | None:
+    def why_not(self, settings: TrialSettings) -> str | None:
         """Returns why these settings would not fit, or None if they would."""
-        if not setup.num_workers:
+        if not settings.num_workers:
             return None
-        shared = self.ranks * (setup.batches_in_flight + _HELD_BATCHES) * self.batch_bytes
-        private = self.ranks * setup.num_workers * self.worker_bytes
+        shared = self.ranks * (settings.batches_in_flight + _HELD_BATCHES) * self.batch_bytes
+        private = self.ranks * settings.num_workers * self.worker_bytes
         for name, needed, free in (
             ("/dev/shm", shared, self.shm_bytes),
             ("memory", shared + private, self.memory_bytes),

@@ -26,39 +26,48 @@ class Window(NamedTuple):
     whole_passes: bool
 
 
-def round_of(setup: TrialSettings, burst: int) -> int:
-    """Batches arrive a round of workers at a time, and some jobs draw several at once."""
-    return math.lcm(setup.num_workers or 1, burst or 1)
+def round_of(settings: TrialSettings, burst: int) -> int:
+    """Returns the number of steps after which the pattern of waits repeats.
+
+    Batches arrive a round of workers at a time, and some jobs draw several at once.
+    """
+    return math.lcm(settings.num_workers or 1, burst or 1)
 
 
 def plan_window(
-    setup: TrialSettings, burst: int, seconds: float, step_s: float, pass_batches: float | None
+    settings: TrialSettings, burst: int, seconds: float, step_s: float, pass_batches: float | None
 ) -> Window:
-    """The prefetch queue fills while training starts, so its batches say nothing of the pace."""
-    skipped = setup.batches_in_flight + _WARM_UP_STEPS
-    each = round_of(setup, burst)
-    wanted = max(min(seconds / step_s, _MOST_STEPS), 2 * setup.batches_in_flight, _LEAST_STEPS)
-    timed = math.ceil(wanted / each) * each
+    """Returns how many steps a trial skips, and how many it times.
+
+    The prefetch queue fills while training starts, so its batches say nothing of the pace.
+    """
+    skipped = settings.batches_in_flight + _WARM_UP_STEPS
+    round_steps = round_of(settings, burst)
+    wanted = max(min(seconds / step_s, _MOST_STEPS), 2 * settings.batches_in_flight, _LEAST_STEPS)
+    timed = math.ceil(wanted / round_steps) * round_steps
     return Window(skipped, timed, pass_batches is not None and pass_batches <= skipped + timed)
 
 
 def read_timing(
-    answer: RankResult, order: TrialRequest, each: int, restart_s: float
+    rank_result: RankResult, request: TrialRequest, round_steps: int, restart_s: float
 ) -> Timing | None:
-    """`restart_s` is each step's part of starting an epoch, for a window that holds no start."""
-    starts = [n for n, step in enumerate(answer.steps) if n and not step.position]
-    steady = [step for step in answer.steps if step.position >= order.skipped]
-    if len(starts) > 1 and (order.whole_passes or len(steady) < order.timed):
-        each, restart_s = starts[1] - starts[0], 0
-        steps = answer.steps[starts[0] : starts[-1]]
+    """Returns a rank's step time, or None if too few of its steps were timed.
+
+    `restart_s` is each step's part of starting an epoch, for a window that holds no start.
+    """
+    starts = [n for n, step in enumerate(rank_result.steps) if n and not step.position]
+    steady = [step for step in rank_result.steps if step.position >= request.skipped]
+    if len(starts) > 1 and (request.whole_passes or len(steady) < request.timed):
+        round_steps, restart_s = starts[1] - starts[0], 0
+        steps = rank_result.steps[starts[0] : starts[-1]]
     else:
-        steps = steady[: len(steady) // each * each]
-        if len(steps) < 2 * each:
+        steps = steady[: len(steady) // round_steps * round_steps]
+        if len(steps) < 2 * round_steps:
             return None
     if len(steps) < _LEAST_STEPS or not (seconds := _step_seconds(steps)):
         return None
     mean_s = statistics.fmean(seconds)
-    size = max(len(seconds) // each // _PIECES, 1) * each
+    size = max(len(seconds) // round_steps // _PIECES, 1) * round_steps
     pieces = [statistics.fmean(seconds[n - size : n]) for n in range(size, len(seconds) + 1, size)]
     error_s = statistics.stdev(pieces) / math.sqrt(len(pieces)) if pieces[1:] else 0
     return Timing(mean_s + restart_s, error_s / mean_s)

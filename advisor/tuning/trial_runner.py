@@ -32,7 +32,7 @@ class TrialRunner:
         self, session: Session, job: JobProfile, pipeline: Pipeline, say: Callable[[str], None]
     ) -> None:
         self.baseline = TrialSettings.of(pipeline)
-        self.room = MemoryBudget.of(job)
+        self.memory = MemoryBudget.of(job)
         self.trials: list[Trial] = []
         self.ceilings: list[Timing] = []
         # The part of an epoch that goes to starting it.
@@ -52,78 +52,84 @@ class TrialRunner:
 
     @property
     def timed_settings(self) -> dict[TrialSettings, Timing]:
-        return {setup: pooled(found) for setup, found in self._timings.items() if found}
+        return {settings: pooled(found) for settings, found in self._timings.items() if found}
 
-    def timing_of(self, setup: TrialSettings) -> Timing | None:
+    def timing_of(self, settings: TrialSettings) -> Timing | None:
         """Returns the step time under these settings, running a trial if needed.
 
         None if it fails or would not fit in memory.
         """
-        if setup not in self._timings:
-            if why := self.room.why_not(setup):
-                self._timings[setup] = []
-                self._note(setup, "search", "skipped", why)
+        if settings not in self._timings:
+            if why := self.memory.why_not(settings):
+                self._timings[settings] = []
+                self._note(settings, "search", "skipped", why)
             else:
-                self.time(setup, "search")
-        return self.timed_settings.get(setup)
+                self.time(settings, "search")
+        return self.timed_settings.get(settings)
 
-    def time(self, setup: TrialSettings, stage: Stage) -> Timing | None:
+    def time(self, settings: TrialSettings, stage: Stage) -> Timing | None:
         """Runs one trial, and returns its step time if it finished."""
-        label = CEILING_LABEL if stage == "ceiling" else setup.label(self.baseline)
+        label = CEILING_LABEL if stage == "ceiling" else settings.label(self.baseline)
         self._say(f"Trying: {label}")
-        shape = setup.but(num_workers=0) if stage == "ceiling" else setup
+        shape = settings.but(num_workers=0) if stage == "ceiling" else settings
         burst = self._pipeline.ledger.longest_burst
         pass_batches = None if stage == "ceiling" else self.pass_batches
         window = timing.plan_window(
-            shape, burst, _WINDOW_S[stage], self._expected_s(setup, stage), pass_batches
+            shape, burst, _WINDOW_S[stage], self._expected_s(settings, stage), pass_batches
         )
-        order = self._order("replay" if stage == "ceiling" else "steps", setup, *window)
-        outcome = self._session.carry_out(order)
-        self._learn(outcome)
-        each = timing.round_of(shape, burst)
+        request = self._request("replay" if stage == "ceiling" else "steps", settings, *window)
+        result = self._session.carry_out(request)
+        self._learn(result)
+        round_steps = timing.round_of(shape, burst)
         ranks = [
-            timing.read_timing(answer, order, each, self._restart_s(answer, shape))
-            for answer in outcome.answers
+            timing.read_timing(
+                rank_result, request, round_steps, self._restart_s(rank_result, shape)
+            )
+            for rank_result in result.answers
         ]
         found = max(filter(None, ranks), default=None)
         if found and stage == "search":
-            self.start_shares[setup] = self._restart_s(outcome.answers[0], setup) / found.step_s
-        kept = self.ceilings if stage == "ceiling" else self._timings[setup]
-        kept += [found] if found else []
+            self.start_shares[settings] = (
+                self._restart_s(result.answers[0], settings) / found.step_s
+            )
+        kept = self.ceilings if stage == "ceiling" else self._timings[settings]
+        if found:
+            kept.append(found)
+        failure = "ended" if result.status == "done" else result.status
         self.trials.append(
             Trial(
                 stage=stage,
                 label=label,
-                settings=setup.changes_from(self.baseline),
-                status="done" if found else "ended" if outcome.status == "done" else outcome.status,
+                settings=settings.changes_from(self.baseline),
+                status="done" if found else failure,
                 step_ms=found and round(found.step_s * 1000, 3),
-                detail=None if found else outcome.detail or "Too few of its steps could be timed.",
-                other_programs_cores=outcome.other_programs_cores,
+                detail=None if found else result.detail or "Too few of its steps could be timed.",
+                other_programs_cores=result.other_programs_cores,
             )
         )
         return found
 
-    def same_data(self, setup: TrialSettings) -> SameData:
-        if setup.num_workers == self.baseline.num_workers == 0:
+    def same_data(self, settings: TrialSettings) -> SameData:
+        if settings.num_workers == self.baseline.num_workers == 0:
             return SameData("verified")  # the same code makes the batches in the same process
-        if setup.num_workers not in self._checks:
-            self._say(f"Checking the samples: {setup.num_workers} workers")
-            workers = self.baseline.but(num_workers=setup.num_workers)
-            order = self._order(
-                "samples", workers, timed=max(_CHECKED_SAMPLES, 4 * setup.num_workers)
+        if settings.num_workers not in self._checks:
+            self._say(f"Checking the samples: {settings.num_workers} workers")
+            workers = self.baseline.but(num_workers=settings.num_workers)
+            request = self._request(
+                "samples", workers, timed=max(_CHECKED_SAMPLES, 4 * settings.num_workers)
             )
             if self._within_epoch and not self.baseline.num_workers:
                 why = f"Workers copy the data set once an epoch, and {self._within_epoch.why}"
                 found = SameData("failed", why)
             else:
-                found = judge_samples(self._session.carry_out(order), self._pipeline.loader)
-            self._checks[setup.num_workers] = found
+                found = judge_samples(self._session.carry_out(request), self._pipeline.loader)
+            self._checks[settings.num_workers] = found
             if found.status != "verified":
                 self._note(workers, "search", "rejected", found.why)
-        return self._checks[setup.num_workers]
+        return self._checks[settings.num_workers]
 
-    def has_checked_samples(self, setup: TrialSettings) -> bool:
-        found = self._checks.get(setup.num_workers)
+    def has_checked_samples(self, settings: TrialSettings) -> bool:
+        found = self._checks.get(settings.num_workers)
         return found is not None and found.status == "verified"
 
     @property
@@ -144,46 +150,46 @@ class TrialRunner:
             return None
         return statistics.median(self._between_passes_s) / self.pass_batches
 
-    def would_go_stale(self, setup: TrialSettings) -> bool:
-        return (
-            bool(self.between_epochs)
-            and setup.persistent_workers > self.baseline.persistent_workers
-        )
+    def would_go_stale(self, settings: TrialSettings) -> bool:
+        adds_persistence = settings.persistent_workers > self.baseline.persistent_workers
+        return bool(self.between_epochs) and adds_persistence
 
     def read_source(self, files: Mapping[Path, bytes | None]) -> bool:
         """Finds what the job writes, once it trains, of all that its workers read.
 
         Returns False if the job ran without handing its loader to the trial.
         """
-        outcome = self._session.carry_out(TrialRequest(kind="shared"))
-        if state := next((answer.shared for answer in outcome.answers), None):
+        result = self._session.carry_out(TrialRequest(kind="shared"))
+        if state := next((rank_result.shared for rank_result in result.answers), None):
             self.builds_other_streams = state.builds_other_streams
             with suppress(OSError, SyntaxError, ValueError, RecursionError):
                 source = LateWrites(state, files)
                 self.between_epochs = source.between_epochs()
                 self._within_epoch = source.within_epoch()
-        return bool(outcome.answers) or outcome.status not in ("ended", "hung")
+        return bool(result.answers) or result.status not in ("ended", "hung")
 
     def compare_caches(self) -> RankResult | None:
         self._say("Comparing a cold page cache with a warm one")
         batches = min(max(round(_CACHE_PASS_S / (self._pipeline.fetch_s or 1)), 1), 32)
-        outcome = self._session.carry_out(self._order("caches", self.baseline, timed=batches))
-        return next((answer for answer in outcome.answers if answer.warm), None)
+        result = self._session.carry_out(self._request("caches", self.baseline, timed=batches))
+        return next((rank_result for rank_result in result.answers if rank_result.warm), None)
 
-    def _order(
+    def _request(
         self,
         kind: Literal["steps", "replay", "samples", "caches"],
-        setup: TrialSettings,
+        settings: TrialSettings,
         skipped: int = 0,
         timed: int = 0,
         whole_passes: bool = False,
     ) -> TrialRequest:
-        worker_counts = [setup.num_workers] + [self.baseline.num_workers] * (kind == "samples")
+        worker_counts = [settings.num_workers]
+        if kind == "samples":
+            worker_counts.append(self.baseline.num_workers)
         return TrialRequest(
             kind=kind,
-            settings=setup.loader_changes_from(self.baseline),
-            torch_threads=setup.changes_from(self.baseline).get("torch_threads"),
-            variables=dict.fromkeys(POOL_VARIABLES, "1") if setup.pool_threads else {},
+            settings=settings.loader_changes_from(self.baseline),
+            torch_threads=settings.changes_from(self.baseline).get("torch_threads"),
+            variables=dict.fromkeys(POOL_VARIABLES, "1") if settings.pool_threads else {},
             skipped=skipped,
             timed=timed,
             whole_passes=whole_passes,
@@ -192,38 +198,42 @@ class TrialRunner:
             reads_in_trainer=not all(worker_counts),
         )
 
-    def _expected_s(self, setup: TrialSettings, stage: Stage) -> float:
+    def _expected_s(self, settings: TrialSettings, stage: Stage) -> float:
         if stage == "ceiling":
             return self._pipeline.rest_s
-        if known := self.timed_settings.get(setup):
+        if known := self.timed_settings.get(settings):
             return known.step_s
         # At best: erring towards a longer window.
-        supply_s = self._pipeline.fetch_s / (setup.num_workers or 1)
-        return min(max(self._pipeline.rest_s, supply_s), self._pipeline.step_s)
+        batch_interval_s = self._pipeline.fetch_s / (settings.num_workers or 1)
+        return min(max(self._pipeline.rest_s, batch_interval_s), self._pipeline.step_s)
 
-    def _restart_s(self, answer: RankResult, setup: TrialSettings) -> float:
-        if not (setup.num_workers and self.pass_batches and answer.first_wait_s):
+    def _restart_s(self, rank_result: RankResult, settings: TrialSettings) -> float:
+        if not (settings.num_workers and self.pass_batches and rank_result.first_wait_s):
             return 0
-        if setup.persistent_workers:
-            return min(self._pipeline.fetch_s, answer.first_wait_s) / self.pass_batches
-        return answer.first_wait_s / self.pass_batches
+        if settings.persistent_workers:
+            return min(self._pipeline.fetch_s, rank_result.first_wait_s) / self.pass_batches
+        return rank_result.first_wait_s / self.pass_batches
 
-    def _learn(self, outcome: TrialResult) -> None:
-        self.room.worker_bytes = max(self.room.worker_bytes, outcome.worker_bytes or 0)
-        for answer in outcome.answers:
-            self.room.batch_bytes = max(self.room.batch_bytes, answer.batch_bytes or 0)
-            self._between_passes_s += answer.between_passes_s
-            if answer.changes_dataset and not self.between_epochs:
+    def _learn(self, result: TrialResult) -> None:
+        self.memory.worker_bytes = max(self.memory.worker_bytes, result.worker_bytes or 0)
+        for rank_result in result.answers:
+            self.memory.batch_bytes = max(self.memory.batch_bytes, rank_result.batch_bytes or 0)
+            self._between_passes_s += rank_result.between_passes_s
+            if rank_result.changes_dataset and not self.between_epochs:
                 self.between_epochs = LateWrite("The job was seen to change its data set.", True)
-            self.threads_set_at = answer.threads_set_at or self.threads_set_at
-            self.pass_batches = self.pass_batches or answer.batches_in_pass
+            self.threads_set_at = rank_result.threads_set_at or self.threads_set_at
+            self.pass_batches = self.pass_batches or rank_result.batches_in_pass
 
     def _note(
-        self, setup: TrialSettings, stage: Stage, status: Literal["rejected", "skipped"], why: str
+        self,
+        settings: TrialSettings,
+        stage: Stage,
+        status: Literal["rejected", "skipped"],
+        why: str,
     ) -> None:
-        settings, label = setup.changes_from(self.baseline), setup.label(self.baseline)
+        changes, label = settings.changes_from(self.baseline), settings.label(self.baseline)
         self.trials.append(
-            Trial(stage=stage, label=label, settings=settings, status=status, detail=why)
+            Trial(stage=stage, label=label, settings=changes, status=status, detail=why)
         )
 
 

@@ -25,17 +25,17 @@ class SameData(NamedTuple):
     fewer_may_pass: bool = False
 
 
-def judge_samples(outcome: TrialResult, loader: LoaderRecord) -> SameData:
-    if outcome.status != "done":
-        status: Literal["failed", "unknown"] = "unknown" if outcome.status == "ended" else "failed"
-        return SameData(status, f"Reading samples did not finish. {outcome.detail}", True)
+def judge_samples(result: TrialResult, loader: LoaderRecord) -> SameData:
+    if result.status != "done":
+        status: Literal["failed", "unknown"] = "unknown" if result.status == "ended" else "failed"
+        return SameData(status, f"Reading samples did not finish. {result.detail}", True)
     verdicts = []
-    for answer in outcome.answers:
-        if not (answer.tried and answer.again and answer.reference):
-            error = last_error(answer.error or "") or "an error."
+    for rank_result in result.answers:
+        if not (rank_result.tried and rank_result.again and rank_result.reference):
+            error = last_error(rank_result.error or "") or "an error."
             return SameData("failed", f"Reading samples raised {error}", True)
-        if answer.tried.shared_files:
-            name = os.path.basename(answer.tried.shared_files[0])
+        if rank_result.tried.shared_files:
+            name = os.path.basename(rank_result.tried.shared_files[0])
             return SameData(
                 "failed",
                 f"Workers read {name} through one handle, opened before they start, so they move "
@@ -43,7 +43,9 @@ def judge_samples(outcome: TrialResult, loader: LoaderRecord) -> SameData:
                 "first use.",
             )
         compare = _compare_streams if loader.iterable else _compare_by_index
-        verdicts.append(compare(answer.tried, answer.again, answer.reference, loader))
+        verdicts.append(
+            compare(rank_result.tried, rank_result.again, rank_result.reference, loader)
+        )
     return min(verdicts, key=lambda each: ("failed", "unknown", "verified").index(each.status))
 
 
