@@ -3,13 +3,12 @@
 import ast
 import os
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
 from itertools import chain, count, islice, takewhile
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import libcst as cst
 from libcst import matchers
@@ -23,17 +22,21 @@ from libcst.metadata import (
 )
 from libcst.metadata.scope_provider import Assignment
 
-NodeT = TypeVar("NodeT", bound=cst.CSTNode)
+from stoker.advisor.tuning import syntax
+from stoker.advisor.tuning.syntax import NodeT, find_all, name_of
+
 Edit = tuple[cst.CSTNode, Callable[[Any], Any]]
 
 _OWN_ATTRIBUTE = matchers.Attribute(matchers.Name("self"))
 _BINDING = (cst.BinaryOperation, cst.UnaryOperation, cst.Attribute, cst.Subscript)
 _HEADING = re.compile(r"import |from |[ru]?['\"]")
-_TIGHT = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
 
 
 class Source:
-    """Raises ValueError or cst.ParserSyntaxError for a file that it cannot edit."""
+    """One Python file, with the edits that have been asked for in it.
+
+    Raises ValueError or cst.ParserSyntaxError for a file that it cannot edit.
+    """
 
     def __init__(self, path: Path, content: bytes) -> None:
         self.path = path
@@ -52,13 +55,12 @@ class Source:
 
     def code_with(self, node: cst.CSTNode, part: cst.CSTNode, code: str) -> str:
         """Returns the node's code with other code in the place of one of its parts."""
-        return self.code(
-            cst.ensure_type(node.deep_replace(part, self._expression(part, code)), cst.CSTNode)
-        )
+        changed = node.deep_replace(part, self._expression(part, code))
+        return self.code(cst.ensure_type(changed, cst.CSTNode))
 
     def expression_code(self, node: cst.CSTNode) -> str:
         """Returns an expression's code, in parentheses if its lines need them."""
-        return _whole(self.code(node))
+        return syntax.parenthesized_if_needed(self.code(node))
 
     def statement_code(self, statement: cst.CSTNode) -> str:
         """Returns a statement's code without the blank lines and comments above it."""
@@ -77,9 +79,9 @@ class Source:
         return self._parents[node]
 
     def is_inside(self, node: cst.CSTNode, outer: cst.CSTNode) -> bool:
-        return node is outer or (
-            node in self._parents and self.is_inside(self._parents[node], outer)
-        )
+        if node is outer:
+            return True
+        return node in self._parents and self.is_inside(self._parents[node], outer)
 
     def is_read(self, node: cst.CSTNode) -> bool:
         """Returns False for a target of an assignment, and for what is no value."""
@@ -90,9 +92,7 @@ class Source:
     def is_variable(self, name: cst.Name) -> bool:
         """Returns False for an attribute's name or a keyword."""
         parent = self._parents[name]
-        return name is not getattr(parent, "attr", None) and name is not getattr(
-            parent, "keyword", None
-        )
+        return name not in (getattr(parent, "attr", None), getattr(parent, "keyword", None))
 
     def variable_for(self, node: cst.CSTNode) -> str | None:
         """Returns the one name that an assignment or a `with` gives to this value."""
@@ -112,9 +112,8 @@ class Source:
     def statement_of(self, node: cst.CSTNode, owner: cst.CSTNode | None = None) -> cst.CSTNode:
         """Returns the statement that holds a node: the innermost, or that in `owner`'s own body."""
         block = self._parents[node]
-        if isinstance(block, cst.Module) or (
-            isinstance(block, cst.IndentedBlock) and owner in (None, self._parents[block])
-        ):
+        is_wanted = isinstance(block, cst.IndentedBlock) and owner in (None, self._parents[block])
+        if is_wanted or isinstance(block, cst.Module):
             return node
         return self.statement_of(block, owner)
 
@@ -140,9 +139,9 @@ class Source:
 
     def enclosing(self, node: cst.CSTNode, kind: type[NodeT]) -> NodeT | None:
         parent = self._parents.get(node)
-        return (
-            parent if parent is None or isinstance(parent, kind) else self.enclosing(parent, kind)
-        )
+        if parent is None or isinstance(parent, kind):
+            return parent
+        return self.enclosing(parent, kind)
 
     def origin(self, given: cst.BaseExpression) -> cst.Param | cst.BaseExpression | None:
         """Returns the one parameter or assignment that gives a name or `self.name` its value."""
@@ -153,12 +152,10 @@ class Source:
             targets = matchers.findall(self.enclosing(given, cst.ClassDef) or given, parameter)[:1]
         elif isinstance(given, cst.Name):
             targets = [each.node for each in self.assignments(given.value, given)]
-        elif matchers.matches(given, _OWN_ATTRIBUTE) and (
-            owner := self.enclosing(given, cst.ClassDef)
-        ):
-            alike = [
-                each for each in matchers.findall(owner, _OWN_ATTRIBUTE) if each.deep_equals(given)
-            ]
+        elif matchers.matches(given, _OWN_ATTRIBUTE):
+            owner = self.enclosing(given, cst.ClassDef)
+            attributes = find_all(owner, cst.Attribute) if owner else []
+            alike = [each for each in attributes if each.deep_equals(given)]
             targets = [each for each in alike if self._assigned_to(each) is not None]
         if len(targets) != 1:
             return None
@@ -172,10 +169,10 @@ class Source:
         found: dict[str, cst.BaseExpression] = {}
         if isinstance(made, cst.Call) and name_of(made) == "dict":
             found = {each.keyword.value if each.keyword else "**": each.value for each in made.args}
-        for each in made.elements if isinstance(made, cst.Dict) else ():
-            found[
-                self.code(each.key).strip("'\"") if isinstance(each, cst.DictElement) else "**"
-            ] = each.value
+        elif isinstance(made, cst.Dict):
+            for each in made.elements:
+                key = self.code(each.key) if isinstance(each, cst.DictElement) else "**"
+                found[key.strip("'\"")] = each.value
         scope = self.enclosing(name, cst.FunctionDef) or self.module
         for item in find_all(scope, cst.Subscript):
             if item.value.deep_equals(name) and (value := self._assigned_to(item)):
@@ -213,41 +210,51 @@ class Source:
 
     def _expression(self, place: cst.CSTNode, code: str) -> cst.BaseExpression:
         """Parses code for a node's place, in parentheses where an operation would come apart."""
-        parsed = cst.parse_expression(_whole(code))
-        is_operand = isinstance(self._parents[place], _BINDING) and not parsed.lpar
-        is_loose = isinstance(parsed, cst.BinaryOperation) and (
-            is_operand or bool(getattr(place, "lpar", ()))
-        )
-        return cst.parse_expression(f"({code})") if is_loose and not parsed.lpar else parsed
+        parsed = cst.parse_expression(syntax.parenthesized_if_needed(code))
+        if not isinstance(parsed, cst.BinaryOperation) or parsed.lpar:
+            return parsed
+        if isinstance(self._parents[place], _BINDING) or getattr(place, "lpar", ()):
+            return cst.parse_expression(f"({code})")
+        return parsed
 
     def edit(self, node: cst.CSTNode, change: Callable[[Any], Any]) -> None:
-        """`change` gets the node with the edits inside it made, and returns what replaces it."""
+        """Records an edit of a node.
+
+        `change` gets the node with the edits inside it made, and returns what replaces it.
+        """
         self._edits.append((node, change))
 
     def replace_statements(self, statements: Sequence[cst.CSTNode], code: str) -> None:
         """Puts code, or nothing, in their place. The blank lines above them stay."""
-        for statement in statements[bool(code) :]:
+        removed = statements[1:] if code else statements
+        for statement in removed:
             self.edit(statement, lambda _: cst.RemovalSentinel.REMOVE)
         if code:
             blank = [each for each in statements[0].leading_lines if not each.comment]  # type: ignore[attr-defined]
-            self.edit(statements[0], lambda _: cst.FlattenSentinel(_statements(code, blank)))
+            self.edit(
+                statements[0], lambda _: cst.FlattenSentinel(syntax.parse_statements(code, blank))
+            )
 
     def insert_after(self, statement: cst.CSTNode, code: str, blank_lines: int = 0) -> None:
-        added = _statements(code, [cst.EmptyLine(indent=False)] * blank_lines)
-        self.edit(statement, lambda latest: cst.FlattenSentinel([*_nodes(latest), *added]))
+        added = syntax.parse_statements(code, [cst.EmptyLine(indent=False)] * blank_lines)
+        self.edit(
+            statement, lambda latest: cst.FlattenSentinel([*syntax.remaining_nodes(latest), *added])
+        )
 
     def define(self, code: str, user: cst.CSTNode, is_method: bool) -> None:
         """Adds a method after the method `user`, or a top-level definition above `user`."""
         if is_method:
-            return self.insert_after(user, code, blank_lines=1)
+            self.insert_after(user, code, blank_lines=1)
+            return
         top = self.statement_of(user, self.module)
         number = self.module.body.index(cst.ensure_type(top, cst.BaseStatement))
         if not isinstance(top, cst.FunctionDef | cst.ClassDef):  # a script may use it at once
             codes = map(self.statement_code, self.module.body)
             number = len(list(takewhile(_HEADING.match, codes)))
         if number:
-            return self.insert_after(self.module.body[number - 1], code, blank_lines=2)
-        return self.insert_before(self.module.body[0], code)
+            self.insert_after(self.module.body[number - 1], code, blank_lines=2)
+        else:
+            self.insert_before(self.module.body[0], code)
 
     def decorate(self, function: cst.FunctionDef, code: str) -> None:
         added = cst.Decorator(cst.parse_expression(code))
@@ -263,24 +270,17 @@ class Source:
         return name
 
     def add_argument(self, call: cst.Call, name: str, code: str) -> None:
-        self._edits.append((call, lambda latest: _with_argument(latest, name, code)))
+        self._edits.append((call, lambda latest: syntax.with_argument(latest, name, code)))
 
     def add_entry(self, made: cst.Call | cst.Dict, key: str, code: str) -> None:
         """Adds a key to a dictionary, whether dict() or braces make it."""
         if isinstance(made, cst.Call):
-            return self.add_argument(made, key, code)
-
-        def add(latest: cst.Dict) -> cst.Dict:
-            added = cst.DictElement(cst.SimpleString(f'"{key}"'), cst.parse_expression(code))
-            *others, last = latest.elements or [added]
-            gap = others[-1].comma if others else cst.MaybeSentinel.DEFAULT
-            old = [*others, last.with_changes(comma=gap)] if latest.elements else []
-            return latest.with_changes(elements=[*old, added.with_changes(comma=last.comma)])
-
-        return self._edits.append((made, add))
+            self.add_argument(made, key, code)
+        else:
+            self.edit(made, lambda latest: syntax.with_entry(latest, key, code))
 
     def remove_argument(self, call: cst.Call, name: str) -> None:
-        self._edits.append((call, lambda latest: _without_argument(latest, name)))
+        self._edits.append((call, lambda latest: syntax.without_argument(latest, name)))
 
     def insert_before(self, node: cst.CSTNode, *statements: str) -> None:
         while not isinstance(self._parents[node], cst.IndentedBlock | cst.Module):
@@ -317,7 +317,7 @@ class Source:
                 return updated_node
 
         mark = "\ufeff" if self.text.startswith("\ufeff") else ""
-        module = reduce(_with_import, imports, self.module.visit(Editor()))
+        module = reduce(syntax.with_import, imports, self.module.visit(Editor()))
         return mark + module.code.removeprefix("\ufeff")
 
 
@@ -362,112 +362,3 @@ class Sources:
         """Returns each file that its edits change, and forgets the edits."""
         texts = {source: source.edited() for source in self.opened}
         return {source.path: text.encode() for source, text in texts.items() if text != source.text}
-
-
-def _whole(code: str) -> str:
-    try:
-        cst.parse_expression(code)
-    except cst.ParserSyntaxError:
-        return f"({code})"
-    return code
-
-
-def _statements(code: str, above: Sequence[cst.EmptyLine]) -> list[cst.BaseStatement]:
-    module = cst.parse_module(code.rstrip() + "\n")
-    blank = matchers.EmptyLine(comment=None)
-    module = cst.ensure_type(
-        matchers.replace(module, blank, cst.EmptyLine(indent=False)), cst.Module
-    )
-    first, *rest = module.body
-    return [first.with_changes(leading_lines=[*above, *module.header]), *rest]
-
-
-def _nodes(edited: Any) -> list[Any]:
-    """Returns what an earlier edit has left of a statement."""
-    return (
-        list(edited)
-        if isinstance(edited, cst.FlattenSentinel)
-        else [edited] * isinstance(edited, cst.CSTNode)
-    )
-
-
-def _with_import(module: cst.Module, line: str) -> cst.Module:
-    """Adds the import to its own group, the standard library's or the others', in isort's order."""
-
-    def rank(code: str) -> tuple[bool, bool, str]:
-        kind, name, *_ = [*code.split(), "", ""]
-        return name.partition(".")[0] not in sys.stdlib_module_names, kind == "from", name
-
-    body, added = list(module.body), cst.parse_statement(line)
-    codes = [module.code_for_node(each.with_changes(leading_lines=())) for each in body]
-    is_heading = [bool(re.match(r"[ru]?['\"]|from __future__", code)) for code in codes]
-    start = len(list(takewhile(bool, is_heading)))
-    imports = list(takewhile(re.compile("(import|from) ").match, codes[start:]))
-    place = start + len(list(takewhile(lambda code: rank(code) < rank(line), imports)))
-    follows_its_group = place > start and rank(codes[place - 1])[0] == rank(line)[0]
-    gap = [cst.EmptyLine()]
-    if not follows_its_group and body[place:]:
-        leads_its_group = place < start + len(imports) and rank(codes[place])[0] == rank(line)[0]
-        if leads_its_group or place == start:
-            added = added.with_changes(leading_lines=body[place].leading_lines)
-            body[place] = body[place].with_changes(leading_lines=() if leads_its_group else gap)
-        else:
-            added = added.with_changes(leading_lines=gap)
-    return module.with_changes(body=[*body[:place], added, *body[place:]])
-
-
-def find_all(root: cst.CSTNode, kind: type[NodeT]) -> list[NodeT]:
-    """Returns the nodes of that kind at or below a node, outermost first."""
-    found = matchers.findall(root, matchers.MatchIfTrue(lambda node: isinstance(node, kind)))
-    return [cst.ensure_type(node, kind) for node in found]
-
-
-def name_of(call: cst.Call) -> str:
-    function = call.func.attr if isinstance(call.func, cst.Attribute) else call.func
-    return function.value if isinstance(function, cst.Name) else ""
-
-
-def argument(call: cst.Call, name: str, position: int | None = None) -> cst.BaseExpression | None:
-    for number, each in enumerate(call.args):
-        if each.keyword.value == name if each.keyword else number == position and not each.star:
-            return each.value
-    return None
-
-
-def _with_argument(call: cst.Call, name: str, code: str) -> cst.Call:
-    """Spaced like the arguments before it. A comment stays on its own argument's line."""
-    equal = next((each.equal for each in call.args if each.keyword), _TIGHT)
-    added = cst.Arg(cst.parse_expression(code), cst.Name(name), equal)
-    if not call.args:
-        return call.with_changes(args=[added])
-    *others, last = call.args
-    before = others[-1].comma if others else None
-    gap = before.whitespace_after if isinstance(before, cst.Comma) else cst.SimpleWhitespace(" ")
-    if not others and isinstance(call.whitespace_before_args, cst.ParenthesizedWhitespace):
-        gap = call.whitespace_before_args
-    has_comma = isinstance(last.comma, cst.Comma)
-    end = last.comma.whitespace_after if isinstance(last.comma, cst.Comma) else None
-    end = end or last.whitespace_after_arg
-    if isinstance(gap, cst.ParenthesizedWhitespace):
-        gap = gap.with_changes(first_line=cst.TrailingWhitespace(), empty_lines=())
-        if isinstance(end, cst.ParenthesizedWhitespace):
-            gap = gap.with_changes(first_line=end.first_line)
-            end = end.with_changes(first_line=cst.TrailingWhitespace())
-    if has_comma:
-        added = added.with_changes(comma=cst.Comma(whitespace_after=end))
-    else:
-        added = added.with_changes(whitespace_after_arg=end)
-    last = last.with_changes(
-        comma=cst.Comma(whitespace_after=gap), whitespace_after_arg=cst.SimpleWhitespace("")
-    )
-    return call.with_changes(args=[*others, last, added])
-
-
-def _without_argument(call: cst.Call, name: str) -> cst.Call:
-    kept = [each for each in call.args if not (each.keyword and each.keyword.value == name)]
-    last = call.args[-1]
-    if kept and kept[-1] is not last:
-        kept[-1] = kept[-1].with_changes(
-            comma=last.comma, whitespace_after_arg=last.whitespace_after_arg
-        )
-    return call.with_changes(args=kept)

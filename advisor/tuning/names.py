@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import libcst as cst
 
-from stoker.advisor.tuning.editing import Source, find_all
+from stoker.advisor.tuning.editing import Source
+from stoker.advisor.tuning.syntax import find_all
 
 _IN_PLACE = re.compile(
     r"append|extend|insert|pop\w*|remove|clear|update|add|sort|reverse|shuffle|fill|put|paste"

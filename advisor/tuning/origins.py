@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import libcst as cst
 
-from stoker.advisor.tuning.editing import Source, argument, name_of
+from stoker.advisor.tuning.editing import Source
+from stoker.advisor.tuning.syntax import argument, name_of
 from stoker.tools.job.command import Command
 
 _VARIABLE = re.compile(r"""(?:environ(?:\.get\(|\[)|getenv\()\s*["'](\w+)""")

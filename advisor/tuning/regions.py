@@ -9,8 +9,9 @@ from itertools import combinations
 import libcst as cst
 
 from stoker.advisor.tuning import names
-from stoker.advisor.tuning.editing import Source, find_all
+from stoker.advisor.tuning.editing import Source
 from stoker.advisor.tuning.study import Site, Study
+from stoker.advisor.tuning.syntax import find_all
 from stoker.tools.evidence.step_logs import Value
 
 _JUMPS = (ast.Return, ast.Yield, ast.YieldFrom, ast.Await, ast.Break, ast.Continue, ast.NamedExpr)

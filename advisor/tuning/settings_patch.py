@@ -9,8 +9,9 @@ from typing import NamedTuple
 import libcst as cst
 
 from stoker.advisor.proving.change import Change
-from stoker.advisor.tuning.editing import Source, Sources, argument, name_of
+from stoker.advisor.tuning.editing import Source, Sources
 from stoker.advisor.tuning.origins import find_origin, keys_of
+from stoker.advisor.tuning.syntax import argument, name_of
 from stoker.tools.evidence.stacks import Frame, Stack
 from stoker.tools.job.command import Command
 

@@ -17,8 +17,9 @@ from stoker.advisor.proving.change import Change
 from stoker.advisor.proving.launcher import Launcher
 from stoker.advisor.report.schema import Finding, PlanItem
 from stoker.advisor.tuning import names
-from stoker.advisor.tuning.editing import Source, Sources, find_all, name_of
+from stoker.advisor.tuning.editing import Source, Sources
 from stoker.advisor.tuning.proposal import Proposal
+from stoker.advisor.tuning.syntax import find_all, name_of
 from stoker.tools.evidence.stacks import Stack, inside_fetch
 from stoker.tools.evidence.step_logs import LogRequest, SiteFacts, Value
 from stoker.tools.probe.trial.sites import WATCH

@@ -7,9 +7,10 @@ from itertools import takewhile
 import libcst as cst
 
 from stoker.advisor.tuning import names
-from stoker.advisor.tuning.editing import Source, find_all
+from stoker.advisor.tuning.editing import Source
 from stoker.advisor.tuning.proposal import Proposal
 from stoker.advisor.tuning.study import Site, Study
+from stoker.advisor.tuning.syntax import find_all
 
 _LEAST_WAITING_SHARE = 0.2
 _THREADS = 16

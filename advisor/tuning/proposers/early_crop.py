@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from stoker.advisor.tuning.editing import find_all, name_of
 from stoker.advisor.tuning.proposal import Proposal
 from stoker.advisor.tuning.study import LEAST_SHARE, Study
+from stoker.advisor.tuning.syntax import find_all, name_of
 
 _CROP = re.compile(r"(?i)(?!.*resize).*(crop|patch|window|slice|tile).*")
 # These move pixels, draw random numbers or make the image in the first place.

@@ -7,9 +7,10 @@ from itertools import islice
 import libcst as cst
 
 from stoker.advisor.tuning import names
-from stoker.advisor.tuning.editing import Source, argument, find_all, name_of
+from stoker.advisor.tuning.editing import Source
 from stoker.advisor.tuning.proposal import Proposal
 from stoker.advisor.tuning.study import LEAST_SHARE, Site, Study
+from stoker.advisor.tuning.syntax import argument, find_all, name_of
 from stoker.advisor.units import size
 
 # These work on each value alone, so they give the same before a cut as after it.

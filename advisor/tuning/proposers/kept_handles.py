@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from stoker.advisor.tuning.editing import find_all
 from stoker.advisor.tuning.proposal import Proposal
 from stoker.advisor.tuning.proposers.repeated_work import define_cached
 from stoker.advisor.tuning.regions import Region, may_go_stale, regions
 from stoker.advisor.tuning.study import LEAST_SHARE, Study
+from stoker.advisor.tuning.syntax import find_all
 from stoker.advisor.units import counted
 
 # These are read once through, so a second reader would start at their end.

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import libcst as cst
 
 from stoker.advisor.tuning import names
-from stoker.advisor.tuning.editing import Source, argument, find_all, name_of
+from stoker.advisor.tuning.editing import Source
 from stoker.advisor.tuning.proposal import Proposal
 from stoker.advisor.tuning.study import LEAST_SHARE, Study
+from stoker.advisor.tuning.syntax import argument, find_all, name_of
 
 _DEPTH = 4
 _WRAPPERS = ("enumerate", "tqdm", "islice")

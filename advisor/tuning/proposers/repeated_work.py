@@ -11,10 +11,11 @@ from collections.abc import Iterator
 import libcst as cst
 
 from stoker.advisor.tuning import names
-from stoker.advisor.tuning.editing import Source, find_all, name_of
+from stoker.advisor.tuning.editing import Source
 from stoker.advisor.tuning.proposal import Proposal
 from stoker.advisor.tuning.regions import Region, best_of, may_go_stale, regions
 from stoker.advisor.tuning.study import LEAST_SHARE, Site, Study
+from stoker.advisor.tuning.syntax import find_all, name_of
 from stoker.advisor.units import counted, size
 from stoker.tools.job.host import available_memory_bytes
 

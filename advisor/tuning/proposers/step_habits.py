@@ -6,9 +6,10 @@ from collections.abc import Iterator
 import libcst as cst
 
 from stoker.advisor.judging.causes import Cause
-from stoker.advisor.tuning.editing import Source, find_all
+from stoker.advisor.tuning.editing import Source
 from stoker.advisor.tuning.proposal import Proposal
 from stoker.advisor.tuning.study import Study
+from stoker.advisor.tuning.syntax import find_all
 
 _TIDYING = re.compile(r"(torch\.cuda\.empty_cache|gc\.collect)\(\w*\)")
 _ANOMALY = re.compile(

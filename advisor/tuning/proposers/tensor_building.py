@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from stoker.advisor.tuning.editing import argument, find_all
 from stoker.advisor.tuning.proposal import Proposal
 from stoker.advisor.tuning.study import LEAST_SHARE, Site, Study
+from stoker.advisor.tuning.syntax import argument, find_all
 from stoker.advisor.units import counted
 
 _CONSTRUCTOR = re.compile(r"torch\.(tensor|as_tensor|(Float|Long|Int|Double|Byte)?Tensor)")
