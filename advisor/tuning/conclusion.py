@@ -13,8 +13,8 @@ from stoker.advisor.report.schema import Finding, PlanItem, Report
 from stoker.advisor.report.text import place
 from stoker.advisor.report.tuning import Tuning
 from stoker.advisor.tuning.search import CEILING_SHARE
+from stoker.advisor.tuning.state import SettingsSearch, TuningResult
 from stoker.advisor.tuning.trial_runner import pooled
-from stoker.advisor.tuning.tuner import SettingsSearch, TuningResult
 from stoker.advisor.units import counted, duration, in_ms
 from stoker.tools.job.command import Command
 

@@ -22,6 +22,7 @@ from stoker.advisor.report.schema import Report
 from stoker.advisor.report.tuning import Tuning
 from stoker.advisor.tuning.conclusion import conclude
 from stoker.advisor.tuning.loader_settings import in_users_terms
+from stoker.advisor.tuning.state import TuningState
 from stoker.advisor.tuning.tuner import Tuner
 from stoker.tools.errors import StokerError, UsageError
 from stoker.tools.evidence.job import JobEvidence
@@ -80,7 +81,8 @@ def _tuned(
     tuning = Tuning(result="inconclusive", isolation=sandbox.isolation, seconds=0, launches=1)
     can_try = job.ranks and job.has_every_rank and report.verdict != "hang"
     if can_try and not context.cancelled.is_set():
-        found = Tuner(sandbox, limits, arguments.allow_reorder, context.fixed).tune(job, report)
+        state = TuningState(sandbox, limits, job, report)
+        found = Tuner(state, arguments.allow_reorder, context.fixed).tune()
         report = conclude(report, tuning, job, found, sandbox.command)
         tuning = report.tuning or tuning
         if Need.WORKERS in context.fixed:
