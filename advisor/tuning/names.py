@@ -30,14 +30,10 @@ def _parsed(code: str) -> list[ast.AST]:
 def names_set(source: Source, nodes: Sequence[cst.CSTNode]) -> list[str]:
     """Returns the variables that the code binds, without those of its comprehensions."""
     found = list(walk(source, nodes))
-    inner = {
-        n for each in found if isinstance(each, ast.comprehension) for n in ast.walk(each.target)
-    }
-    names = [
-        n.id
-        for n in found
-        if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store) and n not in inner
-    ]
+    targets = [each.target for each in found if isinstance(each, ast.comprehension)]
+    inner = {n for target in targets for n in ast.walk(target)}
+    variables = [n for n in found if isinstance(n, ast.Name) and n not in inner]
+    names = [n.id for n in variables if isinstance(n.ctx, ast.Store)]
     names += [(n.asname or n.name).partition(".")[0] for n in found if isinstance(n, ast.alias)]
     names += [n.name for n in found if isinstance(n, ast.FunctionDef | ast.ClassDef)]
     return list(dict.fromkeys(names))
@@ -50,17 +46,15 @@ def names_read(source: Source, nodes: Sequence[cst.CSTNode]) -> list[str]:
     targets += [n.optional_vars for n in found if isinstance(n, ast.withitem) and n.optional_vars]
     own = {n.id for target in targets for n in ast.walk(target) if isinstance(n, ast.Name)}
     names = [n for n in found if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)]
-    names += [
-        n.target for n in found if isinstance(n, ast.AugAssign) and isinstance(n.target, ast.Name)
-    ]
+    updated = [n.target for n in found if isinstance(n, ast.AugAssign)]
+    names += [n for n in updated if isinstance(n, ast.Name)]
     return list(dict.fromkeys(n.id for n in names if n.id not in own))
 
 
 def own_names(source: Source, function: cst.FunctionDef) -> set[str]:
     """Returns the function's parameters and local variables, with its comprehensions'."""
     parameters = {each.name.value for each in find_all(function, cst.Param)}
-    stored = (n for n in walk(source, [function]) if isinstance(n, ast.Name))
-    found = {n.id for n in stored if isinstance(n.ctx, ast.Store)}
+    found = _stored(walk(source, [function]))
     return parameters | found | set(names_set(source, source.statements_of(function)))
 
 
@@ -76,9 +70,21 @@ def changed_in_place(nodes: Iterable[ast.AST]) -> Iterator[ast.expr]:
             case ast.Attribute(ctx=ast.Store() | ast.Del()):
                 yield node
             case ast.Call(func=ast.Attribute(value=value, attr=name)) if _IN_PLACE.fullmatch(name):
-                yield from [value, *node.args[:1]] if name == "shuffle" else [value]
+                yield value
+                if name == "shuffle":
+                    yield from node.args[:1]
             case ast.keyword(arg="out", value=value):
                 yield value
+
+
+def changed_variables(nodes: Iterable[ast.AST]) -> set[str]:
+    """Returns the variables whose values the code changes, as `a` in `a.b[0] = 1`."""
+    return {root_of(each) for each in changed_in_place(nodes)}
+
+
+def base_names(owner: ast.ClassDef) -> list[str]:
+    """Returns the names of a class's bases, without their modules."""
+    return [ast.unparse(base).rpartition(".")[2] for base in owner.bases]
 
 
 def root_of(node: ast.AST) -> str:
@@ -94,14 +100,18 @@ def with_callees(nodes: Iterable[ast.AST], sources: Sequence[Source]) -> list[as
     functions = [n for n in everything if isinstance(n, ast.FunctionDef)]
     found, seen = list(nodes), set()
     for node in found:  # it grows meanwhile
-        is_own = isinstance(node, ast.Attribute) and isinstance(
-            node.value, ast.Name | ast.Attribute
-        )
-        name = getattr(node, "attr", "") if is_own else getattr(node, "id", "")
+        name = _named_by(node)
         if name not in seen:
             seen.add(name)
             found += [n for each in functions if each.name == name for n in ast.walk(each)]
     return found
+
+
+def _named_by(node: ast.AST) -> str:
+    """Returns `c` for `c` and for `a.b.c`, and "" for any other node."""
+    if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name | ast.Attribute):
+        return node.attr
+    return node.id if isinstance(node, ast.Name) else ""
 
 
 def surely_set(source: Source, statements: Sequence[cst.CSTNode]) -> list[str]:
@@ -123,33 +133,40 @@ def late_changes(tree: ast.Module) -> Iterator[tuple[ast.ClassDef | None, str]]:
 
     One that is written through `self` comes with its class.
     """
-    modules, functions = imported_names(ast.walk(tree)), (ast.FunctionDef, ast.AsyncFunctionDef)
-    yield from (
-        (None, name) for n in ast.walk(tree) if isinstance(n, ast.Global) for name in n.names
-    )
+    modules = imported_names(ast.walk(tree))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Global):
+            yield from ((None, name) for name in node.names)
     for top in tree.body:
         owner = top if isinstance(top, ast.ClassDef) else None
         for part in owner.body if owner else [top]:
-            nodes, own = list(ast.walk(part)), set()
-            if isinstance(part, functions):
-                own = _stored(nodes) | {each.arg for each in nodes if isinstance(each, ast.arg)}
-            else:
-                loops = (each for each in nodes if isinstance(each, ast.For | ast.While))
-                yield from ((None, name) for loop in loops for name in _stored(ast.walk(loop)))
-            is_set_up = getattr(part, "name", "").endswith("init__")
-            for value in changed_in_place(nodes):
-                while isinstance(value, ast.Subscript):
-                    value = value.value
-                root, is_stored = root_of(value), isinstance(getattr(value, "ctx", None), ast.Store)
-                # np.append() changes nothing, sys.path is no data, and weight.data is a tensor's.
-                if not is_stored and (
-                    root in modules or (root != "self" and getattr(value, "attr", "") == "data")
-                ):
-                    continue
-                if isinstance(value, ast.Attribute) and not (root == "self" and is_set_up):
-                    yield owner if root == "self" else None, f".{value.attr}"
-                elif root not in own:
-                    yield None, root
+            yield from _late_changes_in(part, owner, modules)
+
+
+def _late_changes_in(
+    part: ast.stmt, owner: ast.ClassDef | None, modules: set[str]
+) -> Iterator[tuple[ast.ClassDef | None, str]]:
+    nodes = list(ast.walk(part))
+    own: set[str] = set()
+    if isinstance(part, ast.FunctionDef | ast.AsyncFunctionDef):
+        own = _stored(nodes) | {each.arg for each in nodes if isinstance(each, ast.arg)}
+    else:
+        loops = (each for each in nodes if isinstance(each, ast.For | ast.While))
+        yield from ((None, name) for loop in loops for name in _stored(ast.walk(loop)))
+    is_constructor = getattr(part, "name", "").endswith("init__")
+    for value in changed_in_place(nodes):
+        while isinstance(value, ast.Subscript):
+            value = value.value
+        root = root_of(value)
+        is_stored = isinstance(getattr(value, "ctx", None), ast.Store)
+        is_tensor_data = root != "self" and getattr(value, "attr", "") == "data"
+        # np.append() changes nothing, sys.path is no data, and weight.data is a tensor's.
+        if not is_stored and (root in modules or is_tensor_data):
+            continue
+        if isinstance(value, ast.Attribute) and not (root == "self" and is_constructor):
+            yield owner if root == "self" else None, f".{value.attr}"
+        elif root not in own:
+            yield None, root
 
 
 def _stored(nodes: Iterable[ast.AST]) -> set[str]:

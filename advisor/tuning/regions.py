@@ -1,6 +1,7 @@
 """The pieces of a function whose result could be kept: an expression, or a run of statements."""
 
 import ast
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import libcst as cst
 
 from stoker.advisor.tuning import names
 from stoker.advisor.tuning.editing import Source
-from stoker.advisor.tuning.study import Site, Study
+from stoker.advisor.tuning.study import LEAST_SHARE, Site, Study
 from stoker.advisor.tuning.syntax import find_all
 from stoker.tools.evidence.step_logs import Value
 
@@ -57,13 +58,7 @@ class Region:
     def calls(self) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
         """The digests of each watched call's inputs and outputs."""
         count = min(len(value.digests) for value in (*self.inputs.values(), *self.outputs.values()))
-        return [
-            (
-                tuple(v.digests[n] for v in self.inputs.values()),
-                tuple(v.digests[n] for v in self.outputs.values()),
-            )
-            for n in range(count)
-        ]
+        return [(_digests(self.inputs, n), _digests(self.outputs, n)) for n in range(count)]
 
     @property
     def distinct_inputs(self) -> int:
@@ -85,9 +80,8 @@ class Region:
             return f"{self.source.statements_code(self.nodes)}return {', '.join(self.outputs)}"
         node = self.nodes[0]
         if self.argument:
-            node = cst.ensure_type(
-                node.deep_replace(self.argument, cst.Name(next(iter(self.inputs)))), cst.Call
-            )
+            parameter = cst.Name(next(iter(self.inputs)))
+            node = cst.ensure_type(node.deep_replace(self.argument, parameter), cst.Call)
         return f"return {self.source.expression_code(node)}"
 
     def arguments(self) -> list[str]:
@@ -102,45 +96,83 @@ class Region:
             self.source.replace_statements(self.nodes, f"{', '.join(self.outputs)} = {call}")
 
 
-def regions(study: Study) -> Iterator[Region]:
-    """Yields every region that could be moved into a function of its own."""
+def _digests(values: dict[str, Value], call: int) -> tuple[int, ...]:
+    return tuple(value.digests[call] for value in values.values())
+
+
+@functools.lru_cache(maxsize=1)
+def regions(study: Study) -> Sequence[Region]:
+    """Returns every region that could be moved into a function of its own, and might pay."""
+    found: list[Region] = []
     blocks = {}
     for site in study.sites:
-        function = site.function
-        if function is None or site.source.enclosing(function, cst.FunctionDef):
+        if not (function := _outermost_function(site)):
             continue
         if not isinstance(site.node, cst.BaseExpression):
             blocks[site.source.parent(site.node)] = site.source, function
-        elif site.result and site.result.kind != "builtins.NoneType":
-            yield from _of_expression(study, site, function)
+        # A handle may be quick to open, and slow on its first use.
+        elif site.facts.share >= LEAST_SHARE or (site.result and site.result.can_close):
+            found += _of_expression(study, site, function)
     for block, (source, function) in blocks.items():
-        statements = source.statements_of(cst.ensure_type(block, cst.IndentedBlock))[
-            :_MAX_STATEMENTS
-        ]
-        for start, end in combinations(range(len(statements) + 1), 2):
-            sites = list(filter(None, map(study.site, statements[start:end])))
-            if len(sites) == end - start and (found := _of_statements(study, sites, function)):
-                yield found
+        for sites in _costly_runs(study, _first_statements(source, block)):
+            if region := _of_statements(study, sites, function):
+                found.append(region)
+    return tuple(found)
+
+
+def regions_at(study: Study, site: Site) -> list[Region]:
+    """Returns the regions that consist of this one site, however little time it takes."""
+    if not (function := _outermost_function(site)):
+        return []
+    if isinstance(site.node, cst.BaseExpression):
+        return list(_of_expression(study, site, function))
+    if site.node not in _first_statements(site.source, site.source.parent(site.node)):
+        return []
+    region = _of_statements(study, [site], function)
+    return [region] if region else []
+
+
+def _outermost_function(site: Site) -> cst.FunctionDef | None:
+    """Returns the site's function, unless that is nested in another."""
+    function = site.function
+    return None if function and site.source.enclosing(function, cst.FunctionDef) else function
+
+
+def _first_statements(source: Source, block: cst.CSTNode) -> list[cst.CSTNode]:
+    return source.statements_of(cst.ensure_type(block, cst.IndentedBlock))[:_MAX_STATEMENTS]
+
+
+def _costly_runs(study: Study, statements: Sequence[cst.CSTNode]) -> Iterator[list[Site]]:
+    """Yields each run of watched statements that takes at least LEAST_SHARE of the time."""
+    watched = [study.site(each) for each in statements]
+    for start, end in combinations(range(len(watched) + 1), 2):
+        sites = [site for site in watched[start:end] if site]
+        if len(sites) == end - start and sum(site.facts.share for site in sites) >= LEAST_SHARE:
+            yield sites
 
 
 def _of_expression(study: Study, site: Site, function: cst.FunctionDef) -> Iterator[Region]:
-    source, node, own = site.source, site.node, names.own_names(site.source, function)
-    if any(isinstance(each, _JUMPS) for each in names.walk(source, [node])):
+    source, node = site.source, site.node
+    if not site.result or site.result.kind == "builtins.NoneType" or _jumps(source, [node]):
         return
+    own = names.own_names(source, function)
     if own.intersection(names.names_read(source, [node])) <= site.facts.inputs.keys():
         yield Region([site], function, site.facts.inputs, site.facts.outputs)
-    first = study.site(node.args[0].value) if isinstance(node, cst.Call) and node.args else None
-    if isinstance(node, cst.Call) and first and first.result and not first.facts.draws:
-        rest = [node.func, *(each.value for each in node.args[1:])]
-        if own.isdisjoint(names.names_read(source, rest)) and not isinstance(first.node, cst.Name):
-            name = (
-                "path"
-                if "Path" in first.result.kind or first.result.kind == "builtins.str"
-                else "key"
-            )
-            yield Region(
-                [site], function, {name: first.result}, site.facts.outputs, node.args[0].value
-            )
+    if not (isinstance(node, cst.Call) and node.args):
+        return
+    argument = node.args[0].value
+    first = study.site(argument)
+    if not (first and first.result) or first.facts.draws or isinstance(argument, cst.Name):
+        return
+    rest = [node.func, *(each.value for each in node.args[1:])]
+    if own.isdisjoint(names.names_read(source, rest)):
+        is_path = "Path" in first.result.kind or first.result.kind == "builtins.str"
+        inputs = {"path" if is_path else "key": first.result}
+        yield Region([site], function, inputs, site.facts.outputs, argument)
+
+
+def _jumps(source: Source, nodes: Sequence[cst.CSTNode]) -> bool:
+    return any(isinstance(each, _JUMPS) for each in names.walk(source, nodes))
 
 
 def _of_statements(study: Study, sites: list[Site], function: cst.FunctionDef) -> Region | None:
@@ -150,15 +182,13 @@ def _of_statements(study: Study, sites: list[Site], function: cst.FunctionDef) -
         result = returns[0].result if len(returns) == 1 and returns[0] else None
         if result and result.kind != "builtins.NoneType":
             return Region(sites, function, sites[0].facts.inputs, {"": result}, is_whole=True)
-    if any(isinstance(each, _JUMPS) for each in names.walk(source, nodes)):
+    if _jumps(source, nodes):
         return None
     inside = {each for node in nodes for each in find_all(node, cst.Name)}
-    outside = [
-        each
-        for each in find_all(function, cst.Name)
-        if each not in inside and source.is_variable(each)
-    ]
+    variables = filter(source.is_variable, find_all(function, cst.Name))
+    outside = [each for each in variables if each not in inside]
     earlier = {each.value for each in outside if source.line(each) < source.line(nodes[0])}
+    earlier_locals = earlier & names.own_names(source, function)
     inputs: dict[str, Value] = {}
     outputs: dict[str, Value] = {}
     surely_set: set[str] = set()
@@ -166,9 +196,7 @@ def _of_statements(study: Study, sites: list[Site], function: cst.FunctionDef) -
         written = names.names_set(source, [site.node])
         sure = names.surely_set(source, [site.node])
         needed = {*names.names_read(source, [site.node]), *set(written).difference(sure)}
-        for name in sorted(
-            (needed & earlier & names.own_names(source, function)) - surely_set - inputs.keys()
-        ):
+        for name in sorted((needed & earlier_locals) - surely_set - inputs.keys()):
             if name not in site.facts.inputs:
                 return None
             inputs[name] = site.facts.inputs[name]
@@ -177,9 +205,8 @@ def _of_statements(study: Study, sites: list[Site], function: cst.FunctionDef) -
     used = {each.value for each in outside}.intersection(names.names_set(source, nodes))
     if not used or not used <= outputs.keys() & {*surely_set, *inputs}:
         return None
-    return Region(
-        sites, function, inputs, {name: outputs[name] for name in outputs if name in used}
-    )
+    used_outputs = {name: value for name, value in outputs.items() if name in used}
+    return Region(sites, function, inputs, used_outputs)
 
 
 def may_go_stale(study: Study, region: Region, before: Sequence[cst.CSTNode] = ()) -> bool:
@@ -192,18 +219,13 @@ def may_go_stale(study: Study, region: Region, before: Sequence[cst.CSTNode] = (
     local = {n.id for n in found if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
     local |= {each.arg for each in found if isinstance(each, ast.arg)} - {"self"}
     modules = names.imported_names(names.walk(source, [source.module]))
-    changed = set(map(names.root_of, names.changed_in_place(found))) - local - modules - {""}
+    changed = names.changed_variables(found) - local - modules - {""}
+    variables = {n.id for n in found if isinstance(n, ast.Name)}
     read = {f".{n.attr}" for n in found if isinstance(n, ast.Attribute)}
-    read |= (
-        {n.id for n in found if isinstance(n, ast.Name)}
-        - local
-        - names.own_names(source, region.function)
-    )
-    if (
-        changed
-        or any(isinstance(n, ast.Global) for n in found)
-        or any(_UNSTEADY.fullmatch(name.lstrip(".")) for name in read)
-    ):
+    read |= variables - local - names.own_names(source, region.function)
+    sets_globals = any(isinstance(n, ast.Global) for n in found)
+    is_unsteady = any(_UNSTEADY.fullmatch(name.lstrip(".")) for name in read)
+    if changed or sets_globals or is_unsteady:
         return True
     classes = _classes_reached(study, region, read)
     if any(_is_opaque(n.func, local, classes) for n in found if isinstance(n, ast.Call)):
@@ -228,18 +250,13 @@ def _classes_reached(study: Study, region: Region, read: set[str]) -> list[ast.C
     """Returns the region's class with its relatives, and the classes whose methods it names."""
     owner = region.source.enclosing(region.function, cst.ClassDef)
     family = {owner.name.value} if owner else set()
-    lineages = [
-        {c.name, *(ast.unparse(base).rpartition(".")[2] for base in c.bases)}
-        for c in _all_classes(study)
-    ]
-    own = {each.name for each in _all_classes(study)}
-    for lineage in lineages * 2:
-        family |= lineage & own if lineage & family else set()
-    return [
-        c
-        for c in _all_classes(study)
-        if c.name in family or any(f".{m}" in read for m in _methods(c))
-    ]
+    classes = _all_classes(study)
+    defined = {each.name for each in classes}
+    lineages = [{each.name, *names.base_names(each)} for each in classes]
+    for lineage in [*lineages, *lineages]:  # twice, as a relative may be defined further up
+        if lineage & family:
+            family |= lineage & defined
+    return [c for c in classes if c.name in family or any(f".{m}" in read for m in _methods(c))]
 
 
 def _is_opaque(called: ast.expr, local: set[str], classes: Sequence[ast.ClassDef]) -> bool:

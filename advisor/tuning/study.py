@@ -32,6 +32,7 @@ _SAMPLED_SHARE = 0.02
 _WATCHED_S, _LEAST_STEPS, _LONGEST_S = 2.5, 10, 20
 _MAX_PROJECT_FILES = 500
 _PLAIN_DECORATORS = re.compile(r"(static|class)method|property|torch\.no_grad.*|functools\..*")
+_DECLARATION = re.compile(r"\s*((global|nonlocal|from|pass)\b|['\"])")
 _WATCHED_EXPRESSIONS = (cst.Call, cst.Subscript, cst.ListComp, cst.DictComp, cst.SetComp)
 _WATCHED_STATEMENTS = (cst.SimpleStatementLine, cst.For, cst.While, cst.With, cst.If, cst.Try)
 
@@ -54,6 +55,11 @@ class Site:
         return self.facts.outputs.get("")
 
     @property
+    def follows_weights(self) -> bool:
+        values = self.facts.inputs | self.facts.outputs
+        return any(each.follows_weights for each in values.values())
+
+    @property
     def quoted(self) -> str:
         code = " ".join(self.source.code(self.node).split())
         return f"`{code if len(code) <= 50 else code[:49] + '…'}`"
@@ -63,7 +69,10 @@ class Study:
     """What a proposer works from. It edits `sources`, and `proposal` collects those edits."""
 
     def __init__(self, launcher: Launcher, change: Change, job: JobProfile) -> None:
-        """`job` is the job with that change. Raises Broken if it cannot run while watched."""
+        """Launches the job with its costly lines watched.
+
+        `job` is the job with that change. Raises Broken if it cannot run while watched.
+        """
         self.job = job
         # Says which proposers could not read the job's code.
         self.gaps: list[str] = []
@@ -75,9 +84,8 @@ class Study:
         }
         launcher.limits.say("Finding out why its costliest lines are slow")
         request = LogRequest(compares=True, sites=[_variables(*each) for each in watched])
-        self.log = launcher.launch(
-            replace(change, files=change.files | files), request, _has_enough
-        )
+        instrumented = replace(change, files=change.files | files)
+        self.log = launcher.launch(instrumented, request, _has_enough)
         self._sites = {
             watched[number][1]: Site(*watched[number], facts)
             for number, facts in self.log.sites.items()
@@ -86,13 +94,7 @@ class Study:
     @property
     def sites(self) -> list[Site]:
         """The sites that handle data and not the model, costliest first."""
-        found = [
-            site
-            for site in self._sites.values()
-            if not any(
-                each.follows_weights for each in (site.facts.inputs | site.facts.outputs).values()
-            )
-        ]
+        found = [site for site in self._sites.values() if not site.follows_weights]
         return sorted(found, key=lambda site: -site.facts.share)
 
     def site(self, node: cst.CSTNode | None) -> Site | None:
@@ -123,10 +125,8 @@ class Study:
         found: Counter[Stack] = Counter()
         trainer = self.job.most_starved_rank.trainer
         sampled = [(trainer, [each for ledger in trainer.ledgers for each in ledger.samples])]
-        for process, samples in [
-            *sampled,
-            *((w, w.samples) for w in self.job.evidence.recording.workers),
-        ]:
+        sampled += [(worker, worker.samples) for worker in self.job.evidence.recording.workers]
+        for process, samples in sampled:
             total_s = sum(each.running_s + each.blocked_s for each in samples) or 1
             for each in samples:
                 stack = process.resolve(each.stack)
@@ -137,9 +137,7 @@ class Study:
         """Yields the user's loops that run a backward pass, outermost first."""
         for source in self.sources.opened:
             for loop in find_all(source.module, cst.BaseCompoundStatement):
-                if isinstance(loop, cst.For | cst.While) and any(
-                    name_of(call) == "backward" for call in find_all(loop, cst.Call)
-                ):
+                if isinstance(loop, cst.For | cst.While) and _runs_backward(loop):
                     yield source, loop
 
     def where(self, source: Source, node: cst.CSTNode) -> str:
@@ -164,29 +162,33 @@ class Study:
             fetching = inside_fetch(stack)
             in_model = next((n for n, f in enumerate(stack) if f.function == "_call_impl"), None)
             for frame in fetching or stack[:in_model]:
-                shares[frame.file, frame.line] += share * frame.is_users
+                shares[frame.file, frame.line] += share if frame.is_users else 0
             for frame in (frame for frame in stack if frame.is_users):
                 self.sources.get(frame.file)
         roots: dict[cst.CSTNode, Source] = {}
         for (file, line), share in shares.items():
             source = self.sources.get(file) if share >= _SAMPLED_SHARE else None
-            if source and (root := source.definition_at(line)):
-                decorators = [
-                    source.code(each.decorator) for each in getattr(root, "decorators", ())
-                ]
-                if all(map(_PLAIN_DECORATORS.fullmatch, decorators)):  # a compiler reads the source
-                    roots[root] = source
+            if source and (root := source.definition_at(line)) and _is_plain(source, root):
+                roots[root] = source
         for root, source in roots.items():
             body = root.body if isinstance(root, cst.FunctionDef) else root
             yield from ((source, n) for n in find_all(body, cst.CSTNode) if _is_watched(source, n))
 
 
+def _runs_backward(loop: cst.CSTNode) -> bool:
+    return any(name_of(call) == "backward" for call in find_all(loop, cst.Call))
+
+
+def _is_plain(source: Source, definition: cst.CSTNode) -> bool:
+    """Returns False where a decorator may be a compiler, which reads the source."""
+    decorators = getattr(definition, "decorators", ())
+    return all(_PLAIN_DECORATORS.fullmatch(source.code(each.decorator)) for each in decorators)
+
+
 def _is_watched(source: Source, node: cst.CSTNode) -> bool:
     parent = source.parent(node)
     if isinstance(node, _WATCHED_STATEMENTS):
-        is_declaration = re.match(
-            r"\s*((global|nonlocal|from|pass)\b|['\"])", source.statement_code(node)
-        )
+        is_declaration = _DECLARATION.match(source.statement_code(node))
         is_in_block = isinstance(parent, cst.IndentedBlock | cst.Module)
         return is_in_block and not is_declaration and not find_all(node, cst.Yield)
     if not isinstance(node, cst.BaseExpression) or not source.is_read(node):
@@ -202,16 +204,11 @@ def _variables(source: Source, node: cst.CSTNode) -> tuple[list[str], list[str]]
     """Returns the local variables that a site reads, and those that it sets."""
     function = source.enclosing(node, cst.FunctionDef)
     own = names.own_names(source, function) if function else set()
-    is_first = function and node is source.statements_of(function)[0]
-    parameters = (
-        [each.name.value for each in find_all(function.params, cst.Param)]
-        if function and is_first
-        else []
-    )
-    read = [*parameters, *(name for name in names.names_read(source, [node]) if name in own)]
-    filled = own.intersection(
-        map(names.root_of, names.changed_in_place(names.walk(source, [node])))
-    )
+    read = []
+    if function and node is source.statements_of(function)[0]:
+        read = [each.name.value for each in find_all(function.params, cst.Param)]
+    read += [name for name in names.names_read(source, [node]) if name in own]
+    filled = own & names.changed_variables(names.walk(source, [node]))
     written = [*names.names_set(source, [node]), *sorted(filled - {"self"})]
     is_expression = isinstance(node, cst.BaseExpression)
     return list(dict.fromkeys(read)), [""] if is_expression else list(dict.fromkeys(written))
@@ -229,15 +226,10 @@ def _instrumented(source: Source, nodes: list[cst.CSTNode]) -> str:
 def _watched(node: cst.CSTNode, watch: cst.BaseExpression) -> cst.CSTNode:
     if isinstance(node, cst.BaseExpression):
         inner = node.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])
-        return cst.Call(
-            cst.Attribute(watch, cst.Name("result")),
-            [cst.Arg(inner)],
-            lpar=node.lpar,
-            rpar=node.rpar,
-        )
-    return cst.With(
-        [cst.WithItem(watch)], cst.IndentedBlock([cst.ensure_type(node, cst.BaseStatement)])
-    )
+        method = cst.Attribute(watch, cst.Name("result"))
+        return cst.Call(method, [cst.Arg(inner)], lpar=node.lpar, rpar=node.rpar)
+    block = cst.IndentedBlock([cst.ensure_type(node, cst.BaseStatement)])
+    return cst.With([cst.WithItem(watch)], block)
 
 
 def _has_enough(log: LaunchLog) -> bool:

@@ -3,7 +3,7 @@
 import libcst as cst
 
 from stoker.advisor.report.schema import PlanItem
-from stoker.advisor.tuning.regions import may_go_stale, regions
+from stoker.advisor.tuning.regions import may_go_stale, regions_at
 from stoker.advisor.tuning.study import LEAST_SHARE, Site, Study
 
 _PROVE = "`stoker prove PATCH -- COMMAND` times your change, and checks its data."
@@ -34,7 +34,7 @@ def advice(study: Study) -> PlanItem | None:
             "work on whole arrays, or on the GPU."
         )
         risk = "Each sample must still get its own draws, from the same distribution."
-    elif any(may_go_stale(study, each) for each in regions(study) if each.nodes == [site.node]):
+    elif any(may_go_stale(study, each) for each in regions_at(study, site)):
         change = (
             f"{seen} on a CPU. Its result may change as the job goes on, so it must not be "
             "stored. Do the same work on whole arrays."
@@ -53,9 +53,7 @@ def advice(study: Study) -> PlanItem | None:
 
 def _guilty(study: Study) -> Site | None:
     """Returns the smallest site that holds most of the costliest one's time."""
-    sites = [
-        site for site in study.sites if not isinstance(site.node, cst.Name) and site.facts.calls > 2
-    ]
+    sites = [s for s in study.sites if not isinstance(s.node, cst.Name) and s.facts.calls > 2]
     loops = [loop for _, loop in study.training_loops()]
     sites = [s for s in sites if not any(s.source.is_inside(s.node, loop) for loop in loops)]
     if not sites or sites[0].facts.share < LEAST_SHARE:
