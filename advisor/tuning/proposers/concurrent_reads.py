@@ -42,11 +42,8 @@ def {{name}}(function, items):
 
 
 def propose(study: Study) -> Iterator[Proposal]:
-    waits = [
-        s
-        for s in study.sites
-        if s.result and _waiting_share(s) >= _LEAST_WAITING_SHARE and not s.facts.draws
-    ]
+    waits = [site for site in study.sites if _waiting_share(site) >= _LEAST_WAITING_SHARE]
+    waits = [site for site in waits if site.result and not site.facts.draws]
     for site in sorted(waits, key=lambda each: len(each.source.code(each.node))):
         source, function = site.source, site.function
         if not _is_safe_on_threads(study, site):
@@ -55,9 +52,11 @@ def propose(study: Study) -> Iterator[Proposal]:
             is_rewritten, has_draws = _map_on_threads(source, listing), True
         elif function and function.name.value == "__getitem__" and _may_add_getitems(study, site):
             has_draws = any(each.facts.draws for each in study.sites if each.function is function)
-            is_rewritten = _split(study, site, function) if has_draws else True
-            if not has_draws:
+            if has_draws:
+                is_rewritten = _split(study, site, function)
+            else:
                 source.define(_ALL_ON_THREADS, function, is_method=True)
+                is_rewritten = True
         else:
             continue
         if is_rewritten:
@@ -88,17 +87,17 @@ def _is_safe_on_threads(study: Study, site: Site) -> bool:
         isinstance(n, ast.Attribute) and n.attr == "seek" and names.root_of(n) == "self"
         for n in found
     )
-    return not (seeks or "self" in map(names.root_of, names.changed_in_place(found)))
+    return not (seeks or "self" in names.changed_variables(found))
 
 
 def _may_add_getitems(study: Study, site: Site) -> bool:
     """Returns False where the class has one, or a subclass's __getitem__ would be passed over."""
     owner = site.source.enclosing(site.node, cst.ClassDef)
     classes = [n for tree in study.project for n in ast.walk(tree) if isinstance(n, ast.ClassDef)]
-    bases = {ast.unparse(base).rpartition(".")[2] for each in classes for base in each.bases}
-    return bool(
-        owner and owner.name.value not in bases and "__getitems__" not in site.source.code(owner)
-    )
+    bases = {name for each in classes for name in names.base_names(each)}
+    if not owner or owner.name.value in bases:
+        return False
+    return "__getitems__" not in site.source.code(owner)
 
 
 def _map_on_threads(source: Source, listing: cst.ListComp) -> bool:
@@ -120,36 +119,27 @@ def _split(study: Study, site: Site, function: cst.FunctionDef) -> bool:
     own, rest = source.statement_of(site.node, function), statements[len(first) :]
     if not rest or any(find_all(each, cst.Return) for each in first) or function.decorators:
         return False
-    kept = [
-        name for name in names.names_set(source, first) if name in names.names_read(source, rest)
-    ]
+    needed = names.names_read(source, rest)
+    kept = [name for name in names.names_set(source, first) if name in needed]
     returned, rest_code = list(kept), source.statements_code(rest)
     if own not in first:  # the read is part of a statement that also draws
-        if (
-            own is not rest[0]
-            or not isinstance(own, cst.SimpleStatementLine)
-            or source.enclosing(site.node, cst.BaseComp)
-        ):
+        is_next_line = own is rest[0] and isinstance(own, cst.SimpleStatementLine)
+        if not is_next_line or source.enclosing(site.node, cst.BaseComp):
             return False
         variable = source.free_name("fetched")
-        rest_code = source.code_with(own, site.node, variable).lstrip(
-            "\r\n"
-        ) + source.statements_code(rest[1:])
-        kept = [
-            name
-            for name in kept
-            if name in {n.id for n in ast.walk(ast.parse(rest_code)) if isinstance(n, ast.Name)}
-        ]
+        own_code = source.code_with(own, site.node, variable).lstrip("\r\n")
+        rest_code = own_code + source.statements_code(rest[1:])
+        used = {n.id for n in ast.walk(ast.parse(rest_code)) if isinstance(n, ast.Name)}
+        kept = [name for name in kept if name in used]
         kept, returned = [*kept, variable], [*kept, source.code(site.node)]
     is_unsure = set(names.names_set(source, first)).difference(names.surely_set(source, first))
     if index in kept or not kept or is_unsure.intersection(kept):
         return False
     read, finish = source.free_name("_read"), source.free_name("_finish")
     result = ", ".join(returned) if returned[1:] else f"({returned[0]},)"
+    read_code = f"{source.statements_code(first)}return {result}"
     parts = [
-        source.indented(
-            f"def {read}(self, {index}):", f"{source.statements_code(first)}return {result}"
-        ),
+        source.indented(f"def {read}(self, {index}):", read_code),
         source.indented(f"def {finish}(self, {', '.join([index, *kept])}):", rest_code),
         _READS_ON_THREADS.format(index=index, read=read, finish=finish),
     ]

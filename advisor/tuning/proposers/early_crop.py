@@ -19,31 +19,26 @@ _MAX_LISTS = 2
 
 def propose(study: Study) -> Iterator[Proposal]:
     share = study.job.losses["input"]
-    lists = [
-        (source, each)
-        for source in study.sources.opened
-        for each in find_all(source.module, cst.List)
-    ]
+    if share < LEAST_SHARE:
+        return
+    sources = study.sources.opened
+    lists = [(source, each) for source in sources for each in find_all(source.module, cst.List)]
     # The training set's transforms are the random ones.
     lists.sort(key=lambda pair: "rand" not in pair[0].code(pair[1]).lower())
     proposed = 0
-    for source, node in lists if share >= LEAST_SHARE else ():
+    for source, node in lists:
         values = [each.value for each in node.elements]
-        called = [
-            name_of(each) if isinstance(each, cst.Call) else source.code(each) for each in values
-        ]
+        called = [name_of(v) if isinstance(v, cst.Call) else source.code(v) for v in values]
         old = new = next((n for n, name in enumerate(called) if _CROP.fullmatch(name)), 0)
         while new and not _BARRIER.search(called[new - 1]):
             new -= 1
-        if (
-            new == old
-            or not isinstance(values[old], cst.Call)
-            or (proposed := proposed + 1) > _MAX_LISTS
-        ):
+        if new == old or not isinstance(values[old], cst.Call):
             continue
-        for place, value in zip(
-            values[new : old + 1], [values[old], *values[new:old]], strict=True
-        ):
+        proposed += 1
+        if proposed > _MAX_LISTS:
+            return
+        reordered = [values[old], *values[new:old]]
+        for place, value in zip(values[new : old + 1], reordered, strict=True):
             source.replace(place, source.code(value))
         passed = " and ".join(f"`{name}`" for name in called[new:old])
         yield study.proposal(

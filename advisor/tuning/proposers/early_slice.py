@@ -1,5 +1,6 @@
 """Cuts a sample out before converting it, and maps an array's file where it was read whole."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -26,6 +27,7 @@ _CUTTING = re.compile(r"(?i).*(crop|patch|window|slice|tile).*")
 _ONLY_SHAPE = ("shape", "size", "ndim", "width", "height")
 _LEAST_RATIO = 3
 _MAX_PROPOSALS = 2
+_MAP_RISK = "A memory map reads in small pieces, which a network file system may serve slowly."
 
 # A call or an operation, and the operand of it that holds the data.
 Step = tuple[cst.BaseExpression, cst.BaseExpression]
@@ -59,14 +61,12 @@ def _rewrite(study: Study, site: Site, whole: cst.BaseExpression) -> Proposal | 
     base = peeled[0][1] if peeled else base
     costly = list(filter(None, map(study.site, statements or [whole])))
     share = sum(each.facts.share for each in costly)
-    whole_bytes = max(
-        (v.size_bytes for each in costly for v in each.facts.outputs.values()), default=0
-    )
+    sizes = [value.size_bytes for each in costly for value in each.facts.outputs.values()]
+    whole_bytes = max(sizes, default=0)
     is_mapped = _can_map(study, source, base)
-    if (
-        not (kept and cuts and (steps or is_mapped) and share >= LEAST_SHARE)
-        or whole_bytes < _LEAST_RATIO * kept.size_bytes
-    ):
+    if not (kept and cuts and (steps or is_mapped)):
+        return None
+    if share < LEAST_SHARE or whole_bytes < _LEAST_RATIO * kept.size_bytes:
         return None
     start = source.code(base)
     if is_mapped:
@@ -76,16 +76,15 @@ def _rewrite(study: Study, site: Site, whole: cst.BaseExpression) -> Proposal | 
         value = start if inner is base else value
         source.replace_statements([statement], "" if name == value else f"{name} = {value}")
     # Without a copy, a slice of a map could not be changed in place.
-    needs_copy = is_mapped and not (
-        steps
-        and (isinstance(steps[0][0], cst.BinaryOperation) or "astype" in source.code(steps[0][0]))
-    )
+    needs_copy = is_mapped and not (steps and _makes_a_copy(source, steps[0][0]))
     for cut, use in cuts:
         code = source.code_with(cut, use, use.value if isinstance(use, cst.Name) else start)
-        code = f"{source.code(base).partition('.')[0]}.array({code})" if needs_copy else code
+        if needs_copy:
+            numpy = source.code(base).partition(".")[0]
+            code = f"{numpy}.array({code})"
         for outer, inner in steps:
-            is_dropped = isinstance(outer, cst.Subscript)
-            code = code if is_dropped else source.code_with(outer, inner, code)
+            if not isinstance(outer, cst.Subscript):  # an index of all of it is dropped
+                code = source.code_with(outer, inner, code)
         source.replace(cut, code)
     return study.proposal(
         "the slice alone",
@@ -93,32 +92,27 @@ def _rewrite(study: Study, site: Site, whole: cst.BaseExpression) -> Proposal | 
         f"{'read' if is_mapped else 'convert'} only that.",
         evidence=f"{costly[0].quoted} makes {size(whole_bytes)}, of which {size(kept.size_bytes)} "
         f"is kept, and takes {share:.0%} of the time.",
-        risk="A memory map reads in small pieces, which a network file system may serve slowly."
-        if is_mapped
-        else None,
+        risk=_MAP_RISK if is_mapped else None,
         guide="memory-maps",
         promise=1.1 * share,
     )
 
 
+def _makes_a_copy(source: Source, step: cst.BaseExpression) -> bool:
+    return isinstance(step, cst.BinaryOperation) or "astype" in source.code(step)
+
+
 def _cut_from(source: Source, node: cst.CSTNode) -> cst.BaseExpression | None:
     """Returns what the node takes a part of, if it is an index or a crop."""
     if isinstance(node, cst.Subscript):
-        return (
-            None
-            if _ALL_OF_IT.fullmatch(source.code(node.slice[0])) and not node.slice[1:]
-            else node.value
-        )
-    if isinstance(node, cst.Call) and _CUTTING.fullmatch(name_of(node)):
-        is_images = isinstance(node.func, cst.Attribute) and source.code(node.func.value) not in (
-            "self",
-            "F",
-            "TF",
-        )
-        return (
-            cst.ensure_type(node.func, cst.Attribute).value if is_images else argument(node, "", 0)
-        )
-    return None
+        takes_all = len(node.slice) == 1 and _ALL_OF_IT.fullmatch(source.code(node.slice[0]))
+        return None if takes_all else node.value
+    if not (isinstance(node, cst.Call) and _CUTTING.fullmatch(name_of(node))):
+        return None
+    called = node.func
+    if isinstance(called, cst.Attribute) and source.code(called.value) not in ("self", "F", "TF"):
+        return called.value  # a method of the image itself
+    return argument(node, "", 0)
 
 
 def _users(source: Source, use: cst.CSTNode) -> Iterator[cst.CSTNode]:
@@ -157,26 +151,22 @@ def _definitions(source: Source, site: Site, name: str) -> list[cst.CSTNode]:
     """Returns the assignments that make the variable, each from the one before, in their order."""
     assert site.function
     found: list[cst.CSTNode] = []
-    lines = [
-        each
-        for each in find_all(site.function, cst.SimpleStatementLine)
-        if source.line(each) < source.line(source.statement_of(site.node))
-    ]
+    own_line = source.line(source.statement_of(site.node))
+    statements = find_all(site.function, cst.SimpleStatementLine)
+    lines = [each for each in statements if source.line(each) < own_line]
     for statement in reversed(lines):
         if name not in names.names_set(source, [statement]):
             continue
-        if not (
-            isinstance(statement.body[0], cst.Assign)
-            and source.variable_for(statement.body[0].value) == name
-        ):
+        assignment = statement.body[0]
+        if not isinstance(assignment, cst.Assign) or source.variable_for(assignment.value) != name:
             break
         later = _later_uses(source, statement, name) if found else []
-        if sum(not _reads_shape(source, use) for use in later) > 1 or source.enclosing(
-            statement, cst.If
-        ):
+        is_shared = sum(not _reads_shape(source, use) for use in later) > 1
+        if is_shared or source.enclosing(statement, cst.If):
             break
         found.insert(0, statement)
-        if not isinstance(base := _peeled(source, statement.body[0].value)[1], cst.Name):
+        _, base = _peeled(source, assignment.value)
+        if not isinstance(base, cst.Name):
             break
         name = base.value
     return found
@@ -191,11 +181,8 @@ def _later_uses(source: Source, statement: cst.CSTNode, name: str) -> Sequence[c
     stores = [source.statement_of(n) for n in found if not source.is_read(n)]
     beside = (source.parent(statement), getattr(function, "body", None))
     ends = [source.line(each) for each in stores if any(source.parent(each) is b for b in beside)]
-    return [
-        n
-        for n in found
-        if source.is_read(n) and source.line(source.statement_of(n)) <= min(ends, default=10**9)
-    ]
+    end = min(ends, default=math.inf)
+    return [n for n in found if source.is_read(n) and source.line(source.statement_of(n)) <= end]
 
 
 def _reads_shape(source: Source, use: cst.Name) -> bool:
@@ -207,10 +194,6 @@ def _reads_shape(source: Source, use: cst.Name) -> bool:
 def _can_map(study: Study, source: Source, base: cst.BaseExpression) -> bool:
     site = study.site(base)
     is_load = isinstance(base, cst.Call) and source.code(base.func) in ("np.load", "numpy.load")
-    is_array = (
-        site
-        and site.result
-        and site.result.kind == "numpy.ndarray"
-        and site.result.dtype != "object"
-    )
+    loaded = site.result if site else None
+    is_array = loaded and loaded.kind == "numpy.ndarray" and loaded.dtype != "object"
     return bool(is_load and is_array and "mmap_mode" not in source.code(base))

@@ -22,9 +22,8 @@ _ABOUT = '"""Keeps it open in each process, as workers must not share a handle."
 
 
 def propose(study: Study) -> Iterator[Proposal]:
-    found = [
-        each for each in regions(study) if _opens_again(each) and _share(study, each) >= LEAST_SHARE
-    ]
+    reopened = filter(_opens_again, regions(study))
+    found = [each for each in reopened if _share(study, each) >= LEAST_SHARE]
     found = [each for each in found if not may_go_stale(study, each)]
     if not found:
         return
@@ -64,18 +63,17 @@ def _opens_again(region: Region) -> bool:
     if not (handle and handle.can_close) or _SEQUENTIAL.fullmatch(handle.kind) or region.is_whole:
         return False
     is_few = region.distinct_inputs <= min(len(region.calls) / 2, _MAX_HANDLES)
-    is_held = _block_of(region) or not isinstance(
-        region.source.parent(region.nodes[0]), cst.WithItem
-    )
-    return is_few and region.has_plain_inputs and region.is_repeatable and bool(is_held)
+    is_in_with = isinstance(region.source.parent(region.nodes[0]), cst.WithItem)
+    is_held = not is_in_with or _block_of(region) is not None
+    return is_few and region.has_plain_inputs and region.is_repeatable and is_held
 
 
 def _block_of(region: Region) -> cst.With | None:
     """Returns the `with` statement that opens this handle and nothing else."""
     source, node = region.source, region.nodes[0]
-    block = (
-        source.enclosing(node, cst.With) if isinstance(source.parent(node), cst.WithItem) else None
-    )
+    if not isinstance(source.parent(node), cst.WithItem):
+        return None
+    block = source.enclosing(node, cst.With)
     return block if block and len(block.items) == 1 and source.variable_for(node) else None
 
 

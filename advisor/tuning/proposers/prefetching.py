@@ -11,7 +11,7 @@ from stoker.advisor.tuning.study import LEAST_SHARE, Study
 from stoker.advisor.tuning.syntax import argument, find_all, name_of
 
 _DEPTH = 4
-_WRAPPERS = ("enumerate", "tqdm", "islice")
+_WRAPPERS = ("enumerate", "tqdm", "islice", "zip")
 _PREFETCHED = f'''\
 def {{name}}(batches, depth={_DEPTH}):
     """Makes the next batches on a thread, in their order, while this one is trained on."""
@@ -37,15 +37,14 @@ def propose(study: Study) -> Iterator[Proposal]:
         for site in study.sites
     )
     wrap = f"{name}(map(copy.deepcopy, {{}}))" if is_reused else f"{name}({{}})"
-    if not (
-        made := _wrap_draw(study, source, loop, wrap) or _wrap_loop(source, loops[-1][1], wrap)
-    ):
+    made = _wrap_draw(study, source, loop, wrap) or _wrap_loop(source, loops[-1][1], wrap)
+    if not made:
         return
     source.add_import("from concurrent.futures import ThreadPoolExecutor")
     if is_reused:
         source.add_import("import copy")
     source.define(_PREFETCHED.format(name=name), loop, is_method=False)
-    copying = " Each is copied, as its buffer is used again." * is_reused
+    copying = " Each is copied, as its buffer is used again." if is_reused else ""
     yield study.proposal(
         "prefetching",
         f"Make the batches at {study.where(source, made)} on a thread, ahead of training.{copying}",
@@ -62,9 +61,8 @@ def _wrap_draw(
 ) -> cst.CSTNode | None:
     """Prefetches the costliest call whose result the loop assigns, and returns that call."""
     inside = set(find_all(loop.body, cst.Call))
-    sites = [
-        s for s in study.sites if s.node in inside and isinstance(source.parent(s.node), cst.Assign)
-    ]
+    sites = [site for site in study.sites if site.node in inside]
+    sites = [site for site in sites if isinstance(source.parent(site.node), cst.Assign)]
     if not sites or sites[0].facts.share < LEAST_SHARE:
         return None
     call = cst.ensure_type(sites[0].node, cst.Call)
@@ -73,23 +71,18 @@ def _wrap_draw(
             return None
         source.replace(origin, wrap.format(source.code(origin)))
         return call
-    scope = source.enclosing(loop, cst.FunctionDef) or source.module
-    calls = [
-        c
-        for c in find_all(scope, cst.Call)
-        if c.deep_equals(call) and (source.enclosing(c, cst.FunctionDef) or source.module) is scope
-    ]
+    scope = _scope_of(source, loop)
+    alike = [each for each in find_all(scope, cst.Call) if each.deep_equals(call)]
+    calls = [each for each in alike if _scope_of(source, each) is scope]
     read, counter = set(names.names_read(source, [call])), "_ in itertools.count()"
     if read & set(names.names_set(source, [loop])):
         # It may take its own loop's counter, and nothing else that changes in that loop.
         loop = source.enclosing(call, cst.For) or loop
         varying = read & set(names.names_set(source, [loop]))
-        if (
-            not isinstance(loop, cst.For)
-            or varying != {source.code(loop.target)}
-            or calls[1:]
-            or not source.code(loop.iter).startswith("range(")
-        ):
+        if not isinstance(loop, cst.For) or len(calls) > 1:
+            return None
+        is_range = source.code(loop.iter).startswith("range(")
+        if not is_range or varying != {source.code(loop.target)}:
             return None
         counter = f"{source.code(loop.target)} in {source.code(loop.iter)}"
     else:
@@ -97,12 +90,16 @@ def _wrap_draw(
     variable = source.free_name("batches")
     first = min([loop, *map(source.statement_of, calls)], key=source.line)
     items = f"{source.code(call)} for {counter}"
-    source.insert_before(
-        first, f"{variable} = {wrap.format(f'({items})' if 'map' in wrap else items)}"
-    )
+    if "map" in wrap:  # a generator needs parentheses beside another argument
+        items = f"({items})"
+    source.insert_before(first, f"{variable} = {wrap.format(items)}")
     for each in calls:
         source.replace(each, f"next({variable})")
     return call
+
+
+def _scope_of(source: Source, node: cst.CSTNode) -> cst.CSTNode:
+    return source.enclosing(node, cst.FunctionDef) or source.module
 
 
 def _wrap_loop(source: Source, loop: cst.For | cst.While, wrap: str) -> cst.CSTNode | None:
@@ -110,9 +107,7 @@ def _wrap_loop(source: Source, loop: cst.For | cst.While, wrap: str) -> cst.CSTN
     if not isinstance(loop, cst.For):
         return None
     batches = loop.iter
-    while (
-        isinstance(batches, cst.Call) and name_of(batches) in (*_WRAPPERS, "zip") and batches.args
-    ):
+    while isinstance(batches, cst.Call) and name_of(batches) in _WRAPPERS and batches.args:
         batches = batches.args[-1 if name_of(batches) == "zip" else 0].value
     if source.code(batches).startswith("range("):
         return None

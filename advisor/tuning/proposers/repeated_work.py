@@ -32,21 +32,14 @@ _LAZY = re.compile(r"builtins\.(generator|map|filter|zip|\w*iterator)|PIL\.\w+Im
 
 
 def propose(study: Study) -> Iterator[Proposal]:
-    found = [
-        each
-        for each in regions(study)
-        if _saved_share(study, each) >= LEAST_SHARE and _suits(study, each)
-    ]
-    found = [each for each in found if not may_go_stale(study, each)]
+    costly = [each for each in regions(study) if _saved_share(study, each) >= LEAST_SHARE]
+    found = [each for each in costly if _suits(study, each) and not may_go_stale(study, each)]
     if not found:
         return
     region = best_of(found, [_saved_share(study, each) for each in found])
-    source, distinct, where = (
-        region.source,
-        region.distinct_inputs,
-        study.where(region.source, region.nodes[0]),
-    )
-    decorator = f"functools.lru_cache(maxsize={_room(region)})"
+    source, distinct = region.source, region.distinct_inputs
+    where = study.where(source, region.nodes[0])
+    decorator = f"functools.lru_cache(maxsize={_cache_size(region)})"
     source.add_import("import functools")
     if region.is_whole:
         source.decorate(region.function, decorator)
@@ -63,7 +56,7 @@ def propose(study: Study) -> Iterator[Proposal]:
         f"Keep the result of {region.quoted} at {where}, instead of working it out each time.",
         evidence=f"{region.quoted} gave {same} in {counted(len(region.calls), 'call')}, drew no "
         f"random numbers, and takes {region.share:.0%} of the time.",
-        risk=f"Each process keeps up to {size(_room(region) * region.size_bytes)} of results, and "
+        risk=f"Each process keeps up to {size(_cache_size(region) * region.size_bytes)} of results, and "
         "misses a file that is rewritten while the job runs.",
         guide="per-sample-setup",
         promise=_saved_share(study, region),
@@ -78,13 +71,17 @@ def define_cached(
     Each of `more` is a further parameter with its argument, as "pid=os.getpid()".
     """
     source, is_method = region.source, "self" in region.inputs
-    name = source.free_name(f"{'_' * is_method}{prefix}_{_subject(region)}")
+    name = f"{prefix}_{_subject(region)}"
+    name = source.free_name(f"_{name}" if is_method else name)
     parameters = [each for each in region.inputs if each != "self"]
-    parameters = ["self"] * is_method + parameters + [each.partition("=")[0] for each in more]
+    parameters += [each.partition("=")[0] for each in more]
+    if is_method:
+        parameters.insert(0, "self")
     heading = f"@{decorator}\ndef {name}({', '.join(parameters)}):"
     source.define(source.indented(heading, about + region.body()), region.function, is_method)
     arguments = [*region.arguments(), *(each.partition("=")[2] for each in more)]
-    return f"{'self.' * is_method}{name}({', '.join(arguments)})"
+    call = f"{name}({', '.join(arguments)})"
+    return f"self.{call}" if is_method else call
 
 
 def _subject(region: Region) -> str:
@@ -114,18 +111,16 @@ def _saved_share(study: Study, region: Region) -> float:
     return region.share * (1 - population * _met_share(population, calls) / calls)
 
 
-def _room(region: Region) -> int:
+def _cache_size(region: Region) -> int:
     """Returns how many results to keep: all that are expected, and as many again."""
     return 1 << (2 * _population(region) - 1).bit_length()
 
 
 def _suits(study: Study, region: Region) -> bool:
-    processes = len(study.job.ranks) * max(
-        study.job.pipeline.settings.num_workers if study.job.pipeline else 0, 1
-    )
-    fits = processes * _room(region) * region.size_bytes < _MEMORY_SHARE * available_memory_bytes(
-        os.getpid()
-    )
+    workers = study.job.pipeline.settings.num_workers if study.job.pipeline else 0
+    processes = len(study.job.ranks) * max(workers, 1)
+    needed_bytes = processes * _cache_size(region) * region.size_bytes
+    fits = needed_bytes < _MEMORY_SHARE * available_memory_bytes(os.getpid())
     is_data = not any(
         _LAZY.fullmatch(each.kind) or (each.can_close and each.kind != "PIL.Image")
         for each in region.outputs.values()
@@ -151,12 +146,7 @@ def _copied(region: Region, source: Source, node: cst.CSTNode, call: str) -> str
     """Returns the call, with a copy of its result wherever the caller may change that."""
     function = source.enclosing(node, cst.FunctionDef)
     variables = set(filter(None, [*region.outputs, source.variable_for(node)]))
-    changed = set(
-        map(
-            names.root_of,
-            names.changed_in_place(names.walk(source, [function] if function else [])),
-        )
-    )
+    changed = names.changed_variables(names.walk(source, [function] if function else []))
     is_changed = variables & changed or any(site.facts.is_edited_later for site in region.sites)
     [first, *others] = region.outputs.values()
     form = None if others else _COPIES.get(first.kind) or _COPIES.get(first.kind.partition(".")[0])
@@ -166,9 +156,8 @@ def _copied(region: Region, source: Source, node: cst.CSTNode, call: str) -> str
         isinstance(source.parent(n), cst.Arg | cst.Return | cst.Element | cst.DictElement)
         for n in uses
     )
-    is_cheap = (
-        region.size_bytes / _COPYING_BYTES_PER_S < sum(s.facts.mean_s for s in region.sites) / 20
-    )
+    work_s = sum(site.facts.mean_s for site in region.sites)
+    is_cheap = region.size_bytes / _COPYING_BYTES_PER_S < work_s / 20
     if form and (is_changed or (is_handed_on and is_cheap)):
         return form.format(call)
     if is_changed and not all(each.is_plain for each in region.outputs.values()):

@@ -17,7 +17,7 @@ from stoker.tools.job.host import available_memory_bytes
 
 _LEAST_SHARE = 0.25
 # Of the free memory, so that the page cache holds it, and of the temporary folder's free space.
-_ROOM_SHARE = 0.5
+_SPACE_SHARE = 0.5
 _FILE_BYTES = 4096
 _CACHE = '''\
 class {name}:
@@ -39,18 +39,35 @@ class {name}:
 def propose(study: Study) -> Iterator[Proposal]:
     if not (study.samples and _has_epochs(study)):
         return
-    free_bytes = min(
-        available_memory_bytes(os.getpid()), shutil.disk_usage(tempfile.gettempdir()).free
-    )
-    each_bytes = _ROOM_SHARE * free_bytes / study.samples / len(study.job.ranks) - _FILE_BYTES
-    found = [
-        each for each in regions(study) if each.size_bytes < each_bytes and _suits(study, each)
-    ]
+    free_disk_bytes = shutil.disk_usage(tempfile.gettempdir()).free
+    free_bytes = min(available_memory_bytes(os.getpid()), free_disk_bytes)
+    most_bytes = _SPACE_SHARE * free_bytes / study.samples / len(study.job.ranks) - _FILE_BYTES
+    small = [each for each in regions(study) if each.size_bytes < most_bytes]
+    found = [each for each in small if _suits(study, each)]
     # The key is only the index, so all that leads up to the region must stay the same too.
     found = [each for each in found if not may_go_stale(study, each, _before(each))]
     if not found:
         return
     region = best_of(found, [each.share for each in found])
+    _add_cache(region)
+    total = size((region.size_bytes + _FILE_BYTES) * study.samples * len(study.job.ranks))
+    is_waiting = max(region.sites, key=lambda site: site.facts.share).facts.blocked_share > 0.5
+    yield study.proposal(
+        "a cache of the samples' fixed part",
+        f"Cache the part of each sample that draws no random numbers, at "
+        f"{study.where(region.source, region.nodes[0])}, for the epochs after the first.",
+        evidence=f"{region.quoted} draws no random numbers, gives {size(region.size_bytes)} for "
+        f"each sample, and takes {region.share:.0%} of the time.",
+        risk=f"The cache takes about {total} in the temporary folder, where a killed job leaves "
+        "it. It misses a file that is rewritten while the job runs.",
+        guide="dataset-cache",
+        promise=0.25 * region.share,
+        follows_settings=is_waiting,
+    )
+
+
+def _add_cache(region: Region) -> None:
+    """Gives the data set a cache, and takes the region's result from it."""
     source, function = region.source, region.function
     index, constructor = function.params.params[1].name.value, _constructor(region)
     assert constructor
@@ -64,42 +81,22 @@ def propose(study: Study) -> Iterator[Proposal]:
     make = source.expression_code(region.nodes[0])
     if "" not in region.outputs:
         method = source.free_name("_prepare")
-        source.define(
-            source.indented(f"def {method}(self, {index}):", region.body()), function, True
-        )
+        code = source.indented(f"def {method}(self, {index}):", region.body())
+        source.define(code, function, is_method=True)
         make = f"self.{method}({index})"
     elif isinstance(region.nodes[0], cst.Tuple) and not region.nodes[0].lpar:
         make = f"({make})"
     region.replace(f"self.{attribute}.get({index}, lambda: {make})")
-    total = size((region.size_bytes + _FILE_BYTES) * study.samples * len(study.job.ranks))
-    is_waiting = max(region.sites, key=lambda site: site.facts.share).facts.blocked_share > 0.5
-    yield study.proposal(
-        "a cache of the samples' fixed part",
-        f"Cache the part of each sample that draws no random numbers, at "
-        f"{study.where(source, region.nodes[0])}, for the epochs after the first.",
-        evidence=f"{region.quoted} draws no random numbers, gives {size(region.size_bytes)} for "
-        f"each sample, and takes {region.share:.0%} of the time.",
-        risk=f"The cache takes about {total} in the temporary folder, where a killed job leaves "
-        "it. It misses a file that is rewritten while the job runs.",
-        guide="dataset-cache",
-        promise=0.25 * region.share,
-        follows_settings=is_waiting,
-    )
 
 
 def _suits(study: Study, region: Region) -> bool:
     source, function = region.source, region.function
-    if (
-        function.name.value != "__getitem__"
-        or region.is_whole
-        or region.argument
-        or region.share < _LEAST_SHARE
-    ):
+    if function.name.value != "__getitem__" or region.share < _LEAST_SHARE:
         return False
-    statements, parameters = (
-        source.statements_of(function),
-        [p.name.value for p in function.params.params],
-    )
+    if region.is_whole or region.argument:
+        return False
+    statements = source.statements_of(function)
+    parameters = [each.name.value for each in function.params.params]
     constructor = _constructor(region)
     has_blocks = constructor and all(
         isinstance(each.body, cst.IndentedBlock) for each in (function, constructor)
@@ -110,14 +107,14 @@ def _suits(study: Study, region: Region) -> bool:
         return False
     own = source.statement_of(region.nodes[0], function)
     before = list(map(study.site, _before(region)))
-    before += [] if isinstance(own, cst.SimpleStatementLine) else [study.site(own)]
+    if not isinstance(own, cst.SimpleStatementLine):
+        before.append(study.site(own))
     is_start = region.nodes[0] is statements[0] and region.inputs.keys() <= {*parameters}
     # An expression must run once for each sample, on inputs that follow from the index alone.
     repeaters = (cst.BaseComp, cst.For, cst.While, cst.Lambda)
     is_repeated = any(source.enclosing(region.nodes[0], kind) for kind in repeaters)
-    is_once = (
-        "" in region.outputs and not is_repeated and "super()" not in source.code(region.nodes[0])
-    )
+    uses_super = "super()" in source.code(region.nodes[0])
+    is_once = "" in region.outputs and not (is_repeated or uses_super)
     is_fixed = all(site and not site.facts.draws for site in before)
     is_data = not any(
         each.can_close and not each.kind.startswith("PIL") for each in region.outputs.values()
@@ -128,25 +125,23 @@ def _suits(study: Study, region: Region) -> bool:
 def _before(region: Region) -> list[cst.CSTNode]:
     """Returns the function's statements before the one that holds the region."""
     statements = region.source.statements_of(region.function)
-    return statements[
-        : statements.index(region.source.statement_of(region.nodes[0], region.function))
-    ]
+    own = region.source.statement_of(region.nodes[0], region.function)
+    return statements[: statements.index(own)]
 
 
 def _constructor(region: Region) -> cst.FunctionDef | None:
     owner = region.source.enclosing(region.function, cst.ClassDef)
     members = region.source.statements_of(owner) if owner else []
-    return next(
-        (m for m in members if isinstance(m, cst.FunctionDef) and m.name.value == "__init__"), None
-    )
+    methods = (each for each in members if isinstance(each, cst.FunctionDef))
+    return next((each for each in methods if each.name.value == "__init__"), None)
 
 
 def _has_epochs(study: Study) -> bool:
     """Returns False where one loop runs the whole training, so that no sample comes twice."""
     depths = []
-    for stack in (
-        each for each in study.stacks if inside_fetch(each) or "dataloader.py" in each[-1].file
-    ):
+    for stack in study.stacks:
+        if not (inside_fetch(stack) or "dataloader.py" in stack[-1].file):
+            continue
         frames = [each for each in stack[: len(stack) - len(inside_fetch(stack))] if each.is_users]
         sources = [(study.sources.get(frame.file), frame.line) for frame in frames]
         depths.append(sum(source.loops_around(line) for source, line in sources if source))

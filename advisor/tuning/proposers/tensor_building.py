@@ -23,22 +23,18 @@ def propose(study: Study) -> Iterator[Proposal]:
 
 
 def _from_lists(study: Study) -> Iterator[Proposal]:
-    sites = [
-        site
-        for site in study.sites
-        if site.facts.share >= LEAST_SHARE / 2 and _takes_a_list(study, site)
-    ]
+    costly = [site for site in study.sites if site.facts.share >= LEAST_SHARE / 2]
+    sites = [site for site in costly if _takes_a_list(study, site)]
     if (share := sum(site.facts.share for site in sites)) < LEAST_SHARE:
         return
     for site in sites:
         assert site.result
         source, numpy = site.source, site.source.add_import("import numpy as np")
-        values = source.code(cst.ensure_type(site.node, cst.Call).args[0].value).removesuffix(
-            ".tolist()"
-        )
+        call = cst.ensure_type(site.node, cst.Call)
+        values = source.code(call.args[0].value).removesuffix(".tolist()")
         dtype = site.result.dtype.removeprefix("torch.").replace("bool", "bool_")
         code = f"torch.from_numpy({numpy}.array({values}, dtype={numpy}.{dtype}))"
-        device = argument(cst.ensure_type(site.node, cst.Call), "device")
+        device = argument(call, "device")
         source.replace(site.node, f"{code}.to({source.code(device)})" if device else code)
     yield study.proposal(
         "tensors through NumPy",
@@ -64,20 +60,16 @@ def _element_writes(study: Study) -> Iterator[Proposal]:
     share, writes, first = 0.0, 0, None
     for made in study.sites:
         source, name = made.source, made.source.variable_for(made.node)
-        if not (
-            name and made.function and _BLANK.match(source.code(made.node))
-        ) or "device" in source.code(made.node):
+        code = source.code(made.node)
+        if not (name and made.function and _BLANK.match(code)) or "device" in code:
             continue
         targets = [
             (each.value, study.site(source.statement_of(each)))
             for each in find_all(made.function, cst.Subscript)
             if source.code(each.value) == name and not source.is_read(each)
         ]
-        hot = [
-            (node, site)
-            for node, site in targets
-            if site and site.facts.calls > _MANY_WRITES * made.facts.calls
-        ]
+        many_calls = _MANY_WRITES * made.facts.calls
+        hot = [(node, site) for node, site in targets if site and site.facts.calls > many_calls]
         if not hot or len(source.assignments(name, made.node)) != 1:
             continue
         view = source.free_name(f"{name}_array")
@@ -87,11 +79,9 @@ def _element_writes(study: Study) -> Iterator[Proposal]:
         )
         for node, site in hot:
             source.replace(node, view)
-            share, writes, first = (
-                share + site.facts.share,
-                writes + site.facts.calls // made.facts.calls,
-                first or site,
-            )
+            share += site.facts.share
+            writes += site.facts.calls // made.facts.calls
+            first = first or site
     if first:
         found = study.proposal(
             "writes through NumPy",
@@ -101,4 +91,5 @@ def _element_writes(study: Study) -> Iterator[Proposal]:
             guide="collate",
             promise=1.2 * share,
         )
-        yield from [found] if share >= LEAST_SHARE else []
+        if share >= LEAST_SHARE:  # made either way, as that takes the edits off the sources
+            yield found
