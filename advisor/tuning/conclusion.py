@@ -92,14 +92,16 @@ def _summary(found: TuningResult, job: JobProfile) -> str:
         return f"The tuning is inconclusive. {found.why_inconclusive}"
     if not (proof and proof.speedup):
         return "No change that keeps its samples makes it faster."
-    return "Change nothing. " * (found.result == "no_gain") + summary_of(proof, job.cores.for_job)
+    summary = summary_of(proof, job.cores.for_job)
+    return f"Change nothing. {summary}" if found.result == "no_gain" else summary
 
 
 def _plan(advice: list[PlanItem], found: TuningResult, command: Command) -> Iterator[PlanItem]:
     best, search = found.best, found.settings
     if best and found.proof and found.result == "improved":
         yield proven_item(best.item, best.change, found.proof, command)
-        yield from filter(None, [found.further])
+        if found.further:
+            yield found.further
     elif best and found.rough_speedup:
         has_command = best.change.words or best.change.variables
         yield replace(
@@ -115,12 +117,11 @@ def _plan(advice: list[PlanItem], found: TuningResult, command: Command) -> Iter
         # It takes the place of the stock advice on the same guide.
         advice = [item for item in advice if item.settings or item.guides != found.advice.guides]
     # Trials take the place of predictions, unless they came to nothing for want of time.
-    is_untried = (
-        found.result == "inconclusive" and not best and not (search and search.runner.doubt)
-    )
-    yield from (
-        item for item in advice if is_untried or not (item.settings or Need.WORKERS in item.needs)
-    )
+    has_doubt = search and search.runner.doubt
+    is_untried = found.result == "inconclusive" and not (best or has_doubt)
+    for item in advice:
+        if is_untried or not (item.settings or Need.WORKERS in item.needs):
+            yield item
 
 
 def _warnings(search: SettingsSearch, found: TuningResult) -> Iterator[PlanItem]:

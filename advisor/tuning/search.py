@@ -178,13 +178,10 @@ class Search:
         near = [settings for settings, found in allowed.items() if _is_within_noise(found, fastest)]
         if self._baseline in near:
             return self._baseline
-        return min(
-            near,
-            key=lambda settings: (
-                settings.batches_in_flight,
-                len(settings.changes_from(self._baseline)),
-            ),
-        )
+        return min(near, key=self._cost)
+
+    def _cost(self, settings: TrialSettings) -> tuple[int, int]:
+        return settings.batches_in_flight, len(settings.changes_from(self._baseline))
 
 
 def is_at_ceiling(found: Timing, ceiling: Timing) -> bool:

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import libcst as cst
 
@@ -61,7 +61,10 @@ class SettingsPatch:
     def __init__(
         self, command: Command, files: Mapping[Path, bytes | None], current: Settings
     ) -> None:
-        """`files` are those that earlier changes have left, and `current` the loader's settings."""
+        """Starts an empty patch.
+
+        `files` are those that earlier changes have left, and `current` the loader's settings.
+        """
         # Sentences for what the diff does elsewhere than at the loader, and for what it cannot do.
         self.edits: list[str] = []
         self.instructions: list[str] = []
@@ -87,23 +90,23 @@ class SettingsPatch:
         while frames[1:] and self._only_passes_on(frames[-1]):
             built_at = built_at[: built_at.index(frames.pop())]
         if not settings:
-            return None
+            return
         for frame in frames:
             self._sources.get(frame.file)  # any of them may define the flags
         below = built_at[built_at.index(frames[-1]) + 1 :] if frames else built_at
         for framework in _FRAMEWORKS:
             if any(framework.file in frame.file for frame in below):
-                return self._set_in_framework(framework, settings)
+                self._set_in_framework(framework, settings)
+                return
         source, call = self._loader_call(frames, is_direct=not below)
         if not (source and call):
-            return self._set_without_a_call(frames, below, settings)
-        self._set_on_call(
-            source, frames, call, settings, name_of(call).endswith("Loader") or not below
-        )
+            self._set_without_a_call(frames, below, settings)
+            return
+        takes_all = name_of(call).endswith("Loader") or not below
+        self._set_on_call(source, frames, call, settings, takes_all)
         if settings.get("num_workers") == 0:
             for name in _NEED_WORKERS:
                 source.remove_argument(call, name)
-        return None
 
     def set_threads(self, count: int, set_at: Frame | None, built_at: Stack) -> None:
         frame = set_at or next((frame for frame in reversed(built_at) if frame.is_users), None)
@@ -113,9 +116,8 @@ class SettingsPatch:
         if set_at:
             calls = [call for call in calls if name_of(call) == "set_num_threads" and call.args]
         if not (source and calls):
-            self.leave_to_user(
-                dict([setting]), f"Call torch.set_num_threads({count}) before training."
-            )
+            sentence = f"Call torch.set_num_threads({count}) before training."
+            self.leave_to_user({setting.name: count}, sentence)
         elif set_at:
             self._follow(source, [set_at], calls[0].args[0].value, setting)
         else:
@@ -123,7 +125,7 @@ class SettingsPatch:
             source.insert_before(calls[0], *imports, f"torch.set_num_threads({count})")
 
     def set_variables(self, variables: dict[str, str]) -> str:
-        """Returns the sentence that says so."""
+        """Sets variables in the job's environment, and returns the sentence that says so."""
         self._variables |= variables
         spelled = " ".join(map("=".join, variables.items()))
         self.instructions.append(f"Set {spelled} in the job's environment.")
@@ -181,28 +183,25 @@ class SettingsPatch:
             entries = source.entries(spread, origin)
             if key in entries:
                 if _is_fixed(source.code(entries[key])):
-                    self.edits.append(
-                        f"Set {key} to {setting.value} at {self._at(source, entries[key])}."
-                    )
-                return self._follow(source, frames, entries[key], setting)
+                    where = self._at(source, entries[key])
+                    self.edits.append(f"Set {key} to {setting.value} at {where}.")
+                self._follow(source, frames, entries[key], setting)
+                return
             if isinstance(origin, cst.Param):
                 if self._set_in_caller(source, frames, origin, setting, key):
-                    return None
-            elif isinstance(origin, cst.Dict) or (
-                isinstance(origin, cst.Call) and name_of(origin) == "dict"
-            ):
+                    return
+            elif _makes_a_dict(origin):
                 if "**" not in entries and key == setting.name:
-                    count = entries.get("num_workers")
-                    code = (
-                        None if count is None or _is_constant(source, count) else source.code(count)
-                    )
-                    self.edits.append(
-                        f"Add {key}={setting.value} to the options at {self._at(source, origin)}."
-                    )
-                    return source.add_entry(origin, key, _guarded(setting, code))
+                    count, code = entries.get("num_workers"), None
+                    if count is not None and not _is_constant(source, count):
+                        code = source.code(count)
+                    where = self._at(source, origin)
+                    self.edits.append(f"Add {key}={setting.value} to the options at {where}.")
+                    source.add_entry(origin, key, _guarded(setting, code))
+                    return
             elif self._set_outside([*keys_of(origin, source.code(origin)), key], setting):
-                return None
-        return self._tell(setting, f"in what is passed to the call at {self._at(source, call)}")
+                return
+        self._tell(setting, f"in what is passed to the call at {self._at(source, call)}")
 
     def _follow(
         self, source: Source, frames: Sequence[Frame], given: cst.BaseExpression, setting: _Setting
@@ -210,20 +209,23 @@ class SettingsPatch:
         """Changes the value where it is chosen. `frames` lead to `given`, if they are known."""
         code = source.code(given)
         if _is_fixed(code):
-            return source.replace(given, str(setting.value))
+            source.replace(given, str(setting.value))
+            return
         origin = source.origin(given)
         if isinstance(origin, cst.Param):
             if self._set_in_caller(source, frames, origin, setting, origin.name.value):
-                return None
+                return
         elif origin is not None:
             # A constant that other code reads too is left for that code.
             if _is_fixed(source.code(origin)) and source.is_read_elsewhere(given):
-                return source.replace(given, str(setting.value))
-            return self._follow(source, frames, origin, setting)
+                source.replace(given, str(setting.value))
+                return
+            self._follow(source, frames, origin, setting)
+            return
         if (keys := keys_of(given, code)) and self._set_outside(keys, setting):
-            return None
+            return
         where = f"where `{' '.join(code.split())}` ({self._at(source, given)}) gets its value"
-        return self._tell(setting, where)
+        self._tell(setting, where)
 
     def _set_in_caller(
         self,
@@ -250,7 +252,8 @@ class SettingsPatch:
         ]
         if len(calls) != 1:
             return False
-        [(caller, call)], outer = calls, frames[:-1] if is_on_stack else []
+        [(caller, call)] = calls
+        outer = frames[:-1] if is_on_stack else []
         names = [p.name.value for p in (*function.params.posonly_params, *function.params.params)]
         names = [each for each in names if each not in ("self", "cls")]
         given = argument(call, key, names.index(key) if key in names else None)
@@ -272,7 +275,8 @@ class SettingsPatch:
         now, sources = self._current.get(setting.name), self._sources.opened
         if not (origin := find_origin(keys, now, setting.value, sources, self._command)):
             return False
-        (self.edits if origin.line else self.instructions).append(origin.sentence)
+        sentences = self.edits if origin.line else self.instructions
+        sentences.append(origin.sentence)
         self._words += origin.words
         if origin.variable:
             self._variables[origin.variable] = str(setting.value)
@@ -283,7 +287,7 @@ class SettingsPatch:
             lines[line.number - 1] = text[:start] + line.spelled(setting.value) + text[end:]
             self._configs[path] = "\n".join(lines).encode()
         elif not origin.words:
-            self._injected |= dict([setting])
+            self._injected |= {setting.name: setting.value}
         return True
 
     def _set_in_framework(self, framework: _Framework, settings: Settings) -> None:
@@ -318,24 +322,28 @@ class SettingsPatch:
                 self._words += [f"--{option}", str(setting.value)]
                 self.instructions.append(f"Pass --{option} {setting.value} to the job.")
             else:
-                self.leave_to_user(dict([setting]), f"Give {framework.title} {spelled}.")
+                self.leave_to_user(
+                    {setting.name: setting.value}, f"Give {framework.title} {spelled}."
+                )
 
     def _set_without_a_call(
         self, frames: Sequence[Frame], below: Stack, settings: Settings
     ) -> None:
-        left = dict(
-            each for each in settings.items() if not self._set_outside([each[0]], _Setting(*each))
-        )
+        left = {}
+        for name, value in settings.items():
+            if not self._set_outside([name], _Setting(name, value)):
+                left[name] = value
+        if not left:
+            return
         spelled = ", ".join(f"{name}={value}" for name, value in left.items())
-        where = (
-            f" at {self._sources.name(Path(frames[-1].file))}:{frames[-1].line}" if frames else ""
-        )
-        if left and below and (library := _LIBRARY.search(below[0].file)):
-            self.leave_to_user(
-                left, f"{library[1]} builds the loader{where}: set {spelled} through its options."
-            )
-        elif left:
-            self.leave_to_user(left, f"Set {spelled} on the training loader{where}.")
+        where = ""
+        if frames:
+            where = f" at {self._sources.name(Path(frames[-1].file))}:{frames[-1].line}"
+        if below and (library := _LIBRARY.search(below[0].file)):
+            sentence = f"{library[1]} builds the loader{where}: set {spelled} through its options."
+        else:
+            sentence = f"Set {spelled} on the training loader{where}."
+        self.leave_to_user(left, sentence)
 
     def _loader_call(
         self, frames: Sequence[Frame], is_direct: bool
@@ -358,10 +366,14 @@ class SettingsPatch:
 
     def _tell(self, setting: _Setting, where: str) -> None:
         name = "torch's thread count" if setting.name == "torch_threads" else setting.name
-        self.leave_to_user(dict([setting]), f"Set {name} to {setting.value} {where}.")
+        self.leave_to_user({setting.name: setting.value}, f"Set {name} to {setting.value} {where}.")
 
     def _at(self, source: Source, node: cst.CSTNode) -> str:
         return f"{os.path.relpath(source.path, self._command.cwd.resolve())}:{source.line(node)}"
+
+
+def _makes_a_dict(node: cst.CSTNode) -> TypeGuard[cst.Dict | cst.Call]:
+    return isinstance(node, cst.Dict) or (isinstance(node, cst.Call) and name_of(node) == "dict")
 
 
 def _is_fixed(code: str) -> bool:
