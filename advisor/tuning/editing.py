@@ -213,7 +213,8 @@ class Source:
         parsed = cst.parse_expression(syntax.parenthesized_if_needed(code))
         if not isinstance(parsed, cst.BinaryOperation) or parsed.lpar:
             return parsed
-        if isinstance(self._parents[place], _BINDING) or getattr(place, "lpar", ()):
+        had_parentheses = getattr(place, "lpar", None)
+        if had_parentheses or isinstance(self._parents[place], _BINDING):
             return cst.parse_expression(f"({code})")
         return parsed
 

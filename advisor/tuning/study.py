@@ -124,9 +124,9 @@ class Study:
         """Where the trainer and its workers were sampled, with each place's share of their time."""
         found: Counter[Stack] = Counter()
         trainer = self.job.most_starved_rank.trainer
-        sampled = [(trainer, [each for ledger in trainer.ledgers for each in ledger.samples])]
-        sampled += [(worker, worker.samples) for worker in self.job.evidence.recording.workers]
-        for process, samples in sampled:
+        trainer_samples = [each for ledger in trainer.ledgers for each in ledger.samples]
+        workers = [(worker, worker.samples) for worker in self.job.evidence.recording.workers]
+        for process, samples in [(trainer, trainer_samples), *workers]:
             total_s = sum(each.running_s + each.blocked_s for each in samples) or 1
             for each in samples:
                 stack = process.resolve(each.stack)

@@ -50,13 +50,14 @@ def propose(study: Study) -> Iterator[Proposal]:
     else:
         call_code = define_cached(region, decorator)
         region.replace(_copied(region, source, region.nodes[0], call_code))
+    kept_bytes = _cache_size(region) * region.size_bytes
     same = "the same result" if distinct == 1 else f"one of {counted(distinct, 'result')}"
     yield study.proposal(
         f"cached {region.quoted.strip('`')}",
         f"Keep the result of {region.quoted} at {where}, instead of working it out each time.",
         evidence=f"{region.quoted} gave {same} in {counted(len(region.calls), 'call')}, drew no "
         f"random numbers, and takes {region.share:.0%} of the time.",
-        risk=f"Each process keeps up to {size(_cache_size(region) * region.size_bytes)} of results, and "
+        risk=f"Each process keeps up to {size(kept_bytes)} of results, and "
         "misses a file that is rewritten while the job runs.",
         guide="per-sample-setup",
         promise=_saved_share(study, region),
