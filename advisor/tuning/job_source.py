@@ -11,6 +11,7 @@ from stoker.tools.evidence.trials import SharedState
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 NodeT = TypeVar("NodeT", bound=ast.AST)
 
+_ASSIGNMENTS = (ast.Assign, ast.AnnAssign, ast.NamedExpr)
 # These leave their arguments alone, but may return them or their parts.
 PASSES_ON = re.compile(
     r"enumerate|zip|iter|next|list|tuple|dict|sorted|reversed|vars|getattr|get|items|values|tqdm"
@@ -19,7 +20,10 @@ PASSES_ON = re.compile(
 
 
 class JobSource:
-    """Raises OSError, SyntaxError or ValueError if one of the job's files cannot be read."""
+    """The job's parsed files, with the names that stand for what its workers read.
+
+    Raises OSError, SyntaxError or ValueError if one of the files cannot be read.
+    """
 
     def __init__(self, state: SharedState, changed: Mapping[Path, bytes | None]) -> None:
         self._state = state
@@ -66,20 +70,17 @@ class JobSource:
                 if last_name(node.value) == "self":
                     return name in self._outer_attributes
                 # Tensors have these too, so the next name must be the data set's.
-                is_tensor = name in ("data", "weight") and last_name(self._parents[node]) not in (
-                    *self._state.read_names,
-                    *self._state.functions,
-                )
+                known = (*self._state.read_names, *self._state.functions)
+                next_name = last_name(self._parents[node])
+                is_tensor = name in ("data", "weight") and next_name not in known
                 return name in self._attributes and not is_tensor
             case ast.Call(func=function) if PASSES_ON.fullmatch(last_name(function)):
                 return any(map(self._is_shared, [getattr(function, "value", None), *node.args]))
             case ast.Call(func=ast.Name(id="type"), args=[value]):
                 return self._is_shared(value)
             case ast.Call(func=function):
-                return (
-                    last_name(function) == "globals"
-                    or ("return", last_name(function)) in self._variables
-                )
+                called = last_name(function)
+                return called == "globals" or ("return", called) in self._variables
             case ast.List() | ast.Tuple() | ast.Dict() | ast.IfExp() | ast.BoolOp() | ast.Starred():
                 return any(map(self._is_shared, ast.iter_child_nodes(node)))
         return False
@@ -95,9 +96,7 @@ class JobSource:
     def _follow_alias(self, node: ast.AST) -> None:
         """Notes the names that an assignment, a loop, a call or a return gives to shared values."""
         targets: list[ast.AST] = []
-        if isinstance(node, ast.Assign | ast.AnnAssign | ast.NamedExpr) and self._is_shared(
-            node.value
-        ):
+        if isinstance(node, _ASSIGNMENTS) and self._is_shared(node.value):
             targets = getattr(node, "targets", None) or [getattr(node, "target", node)]
         elif isinstance(node, ast.For | ast.comprehension) and self._is_shared(node.iter):
             targets = [node.target]
@@ -116,22 +115,24 @@ class JobSource:
             decorators = [last_name(getattr(each, "func", each)) for each in node.decorator_list]
             self._variables |= {("return", node.name) for name in decorators if "cache" in name}
         if isinstance(node, ast.Call):
-            values = [*node.args, *(each.value for each in node.keywords)]
-            passes_shared = any(map(self._is_shared, values))
-            for function in self._functions(node.func):
-                names = [each.arg for each in function.args.args if each.arg not in ("self", "cls")]
-                given = [
-                    *zip(names, node.args, strict=False),
-                    *((k.arg, k.value) for k in node.keywords),
-                ]
-                self._variables |= {
-                    (function.name, name or "") for name, value in given if self._is_shared(value)
-                }
-                rest = [each.arg for each in (function.args.vararg, function.args.kwarg) if each]
-                self._variables |= {(function.name, name) for name in rest if passes_shared}
-            # As partial() and Thread() do, a call may pass its arguments on to a function.
-            for function in (each for value in values for each in self._functions(value)):
-                if passes_shared and not last_name(node.func).endswith("Loader"):
+            self._follow_call(node)
+
+    def _follow_call(self, call: ast.Call) -> None:
+        """Notes the parameters that a call gives shared values to."""
+        values = [*call.args, *(each.value for each in call.keywords)]
+        passes_shared = any(map(self._is_shared, values))
+        keywords = [(each.arg or "", each.value) for each in call.keywords]
+        for function in self._functions(call.func):
+            names = [each.arg for each in function.args.args if each.arg not in ("self", "cls")]
+            given = [*zip(names, call.args, strict=False), *keywords]
+            shared = [name for name, value in given if self._is_shared(value)]
+            if passes_shared:
+                shared += [each.arg for each in (function.args.vararg, function.args.kwarg) if each]
+            self._variables |= {(function.name, name) for name in shared}
+        # As partial() and Thread() do, a call may pass its arguments on to a function.
+        if passes_shared and not last_name(call.func).endswith("Loader"):
+            for value in values:
+                for function in self._functions(value):
                     self._share_parameters(function)
 
     def _share_parameters(self, function: ast.FunctionDef) -> None:
@@ -139,15 +140,12 @@ class JobSource:
 
     def _functions(self, node: ast.AST) -> list[ast.FunctionDef]:
         """Returns the user's functions that a name or an attribute may stand for."""
-        found = self._defined.get(last_name(node), [])
+        name = last_name(node)
+        found = self._defined.get(name, [])
         holder = getattr(node, "value", None)
         is_module = any(Path(file).stem == last_name(holder) for file in self._state.files)
         wants_method = isinstance(node, ast.Attribute) and not is_module
-        return [
-            f
-            for f in found
-            if wants_method == bool(self._class_of(f) and f.name == last_name(node))
-        ]
+        return [f for f in found if wants_method == bool(self._class_of(f) and f.name == name)]
 
     def _scope(self, name: ast.Name) -> str:
         """Returns the name of the function that holds this variable, or "" for a global."""

@@ -66,20 +66,15 @@ class LateWrites(JobSource):
         """Returns a write that workers would miss between steps, or lose as an epoch ends."""
         if kept := next(self._kept_by_stream(), None):
             return LateWrite(f"{self._quote(kept)} carries over to the next epoch.", True)
-        roots: list[ast.AST] = [
-            each
-            for name, found in self._defined.items()
-            if _STEP_HOOK.fullmatch(name)
-            for each in found
-        ]
+        hooks = filter(_STEP_HOOK.fullmatch, self._defined)
+        roots: list[ast.AST] = [each for name in hooks for each in self._defined[name]]
         for around, line in self._running():
             loops = [each for each in around if isinstance(each, Loop)]
             source = next(frame.source for frame in self._state.stack if frame.line == line)
             if loops and (loops[-1].lineno == line or "next(" in source):
                 roots += [*loops[-1].body, getattr(loops[-1], "target", loops[-1].body[0])]
-        return next(
-            (write for write in self._writes(roots, guesses=False) if write.is_certain), None
-        )
+        writes = self._writes(roots, guesses=False)
+        return next((write for write in writes if write.is_certain), None)
 
     def _kept_by_stream(self) -> Iterator[ast.AST]:
         """Yields the counters and random generators that `__iter__` advances and never resets."""
@@ -104,14 +99,15 @@ class LateWrites(JobSource):
         """Yields, for each of the user's frames, its function and loops, and its line."""
         trees = {file: tree for tree, file in self._files.items()}
         for frame in self._state.stack:
-            around: list[ast.AST] = [trees[frame.file]] if frame.file in trees else []
-            for node in ast.walk(around[0]) if around else ():
-                if isinstance(
-                    node, Function | Loop | ast.ListComp
-                ) and node.lineno <= frame.line <= (node.end_lineno or 0):
+            if frame.file not in trees:
+                continue
+            around: list[ast.AST] = [trees[frame.file]]
+            for node in ast.walk(trees[frame.file]):
+                if not isinstance(node, Function | Loop | ast.ListComp):
+                    continue
+                if node.lineno <= frame.line <= (node.end_lineno or 0):
                     around = [node] if isinstance(node, Function) else [*around, node]
-            if around:
-                yield around, frame.line
+            yield around, frame.line
 
     def _called_unseen(self, by_library: bool) -> Iterator[ast.AST]:
         """Yields the functions that may run at any time: callbacks, threads, generators, hooks."""
@@ -132,9 +128,8 @@ class LateWrites(JobSource):
             )
             if owner in self._state.classes and is_implicit:
                 continue  # the workers run it
-            if _SET_UP_HOOK.fullmatch(node.name) or (
-                not owner and node.name in self._state.functions
-            ):
+            is_run_by_workers = not owner and node.name in self._state.functions
+            if is_run_by_workers or _SET_UP_HOOK.fullmatch(node.name):
                 continue
             if is_implicit or node in handed_on or (by_library and owner and node not in called):
                 yield node

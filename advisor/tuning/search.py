@@ -82,14 +82,11 @@ class Search:
         # Without persistence, short epochs would make more workers look worse than they are.
         if self.has_short_epochs and not self._runner.between_epochs:
             settings = settings.but(persistent_workers=True)
-        while (
-            self._runner.memory.why_not(settings)
-            and settings.num_workers > self._baseline.num_workers
-        ):
+        memory = self._runner.memory
+        while memory.why_not(settings) and settings.num_workers > self._baseline.num_workers:
             self._runner.timing_of(settings)  # records why it was skipped
-            settings = settings.but(
-                num_workers=max(n for n in self._counts() if n < settings.num_workers)
-            )
+            fewer = max(n for n in self._counts() if n < settings.num_workers)
+            settings = settings.but(num_workers=fewer)
         return settings
 
     def _counts(self) -> list[int]:

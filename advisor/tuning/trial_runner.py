@@ -82,16 +82,13 @@ class TrialRunner:
         self._learn(result)
         round_steps = timing.round_of(shape, burst)
         ranks = [
-            timing.read_timing(
-                rank_result, request, round_steps, self._restart_s(rank_result, shape)
-            )
-            for rank_result in result.answers
+            timing.read_timing(rank, request, round_steps, self._restart_s(rank, shape))
+            for rank in result.answers
         ]
         found = max(filter(None, ranks), default=None)
         if found and stage == "search":
-            self.start_shares[settings] = (
-                self._restart_s(result.answers[0], settings) / found.step_s
-            )
+            restart_s = self._restart_s(result.answers[0], settings)
+            self.start_shares[settings] = restart_s / found.step_s
         kept = self.ceilings if stage == "ceiling" else self._timings[settings]
         if found:
             kept.append(found)

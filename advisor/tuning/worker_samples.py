@@ -56,7 +56,10 @@ def _columns(rows: Rows) -> list[tuple[str, ...]]:
 def _compare_by_index(
     tried: SampleReading, again: SampleReading, reference: SampleReading, loader: LoaderRecord
 ) -> SameData:
-    """The reference read each index twice. A field that differed then is random, seeds or no."""
+    """Returns whether workers give the reference's sample for each index.
+
+    The reference read each index twice. A field that differed then is random, seeds or no.
+    """
     rows = _rows(reference)
     count = len(rows) // 2
     if len(tried.samples) != count:
@@ -136,12 +139,15 @@ def _by_worker(reading: SampleReading) -> dict[int, Rows]:
 
 
 def _is_unique(column: tuple[str, ...]) -> bool:
-    """Values that recur by themselves, as labels do, prove nothing."""
+    """Returns False for values that recur by themselves, as labels do, and so prove nothing."""
     return len(set(column)) > 0.9 * len(column)
 
 
 def _share_samples(mine: Rows, theirs: Rows) -> bool:
-    """Far more often than one worker repeats itself, in a field that tells samples apart."""
+    """Returns whether two workers yield the same samples.
+
+    That must happen far more often than one repeats itself, in a field that tells samples apart.
+    """
     for a, b in zip(_columns(mine), _columns(theirs), strict=False):
         repeats = len(a) - len(set(a)) + len(b) - len(set(b))
         common = len(set(a) & set(b))
