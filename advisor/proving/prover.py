@@ -2,11 +2,9 @@
 
 import math
 import os
-import re
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -15,6 +13,7 @@ from stoker.advisor.proving.change import Change
 from stoker.advisor.proving.data_check import DataCheck, check_data
 from stoker.advisor.proving.gain import Gain
 from stoker.advisor.proving.launcher import Broken, Launcher, OutOfTime, Stopped, TrialLimits
+from stoker.advisor.proving.loading import require_loading, unseen_files
 from stoker.advisor.report.tuning import Proof, ProofResult, Trial
 from stoker.advisor.units import in_ms
 from stoker.tools.evidence.step_logs import LogRequest
@@ -31,7 +30,9 @@ _CACHED_RATIO = 1.25
 # A second pair sharpens a gain that is already clear, so it is left out of a proof this long.
 _HURRIED_S = 28
 _START_NOISE_S = 1.5
-_TEST_FILE = re.compile(r"(^|/)(tests?/|test_[^/]*$|conftest\.py$)")
+_FIRST_EPOCH = slice(1)
+_LATER_EPOCHS = slice(1, None)
+_ALL_EPOCHS = slice(None)
 
 
 @dataclass
@@ -41,19 +42,33 @@ class _Timing:
     check: DataCheck
     has_later_epochs: bool
     trials: list[Trial] = field(default_factory=list)
-    # For the baseline and for the change.
+    # False is the key of the baseline, and True that of the change.
     first_epoch_s: dict[bool, list[float]] = field(default_factory=lambda: {False: [], True: []})
     start_s: dict[bool, list[float]] = field(default_factory=lambda: {False: [], True: []})
 
+    def paces(self, log: LaunchLog) -> list[gains.Pace]:
+        """Returns each rank's pace, or nothing until every rank has one."""
+        epochs = _LATER_EPOCHS if self.has_later_epochs else _ALL_EPOCHS
+        paces = [gains.pace_of(rank, epochs) for rank in log.ranks.values()]
+        return list(filter(None, paces)) if log.has_every_rank and all(paces) else []
+
+    def has_enough(self, log: LaunchLog) -> bool:
+        paces = self.paces(log)
+        return bool(paces) and all(
+            pace.timed_s > max(_TIMED_S, _LEAST_TIMED_STEPS * pace.step_s) for pace in paces
+        )
+
 
 class Prover:
+    """Compares each change with one baseline: first its data, and then its speed."""
+
     def __init__(
         self,
         sandbox: Sandbox,
         limits: TrialLimits,
         baseline: Change | None = None,
     ) -> None:
-        """An epoch is compared whole if it takes no longer than the budget bears."""
+        # An epoch is compared whole if it takes no longer than the budget bears.
         allowed_s = min(limits.budget_s / 5, max(20, limits.budget_s / 45))
         self.launcher = Launcher(sandbox, limits, baseline or Change(), allowed_s)
         self.gaps: list[str] = []
@@ -69,7 +84,7 @@ class Prover:
         if found.verdict == "unknown" and change.has_checked_samples and found.difference:
             found.verdict, found.differs_by, found.reason = "equivalent", ["order"], None
         if found.verdict != "different":
-            self._require_loading(change, found.patched)
+            require_loading(self.launcher, change, found.patched)
         self._checks.append((change, found))
         return found
 
@@ -89,9 +104,8 @@ class Prover:
         """Returns why the work stopped, with the budget that would do if that was the reason."""
         if not isinstance(stop, OutOfTime):
             return str(stop)
-        needed_s = self._limits.spent_s + 2 * PROOF_LAUNCHES * max(
-            [launch_s, *self.launcher.seconds]
-        )
+        longest_s = max([launch_s, *self.launcher.seconds])
+        needed_s = self._limits.spent_s + 2 * PROOF_LAUNCHES * longest_s
         return f"{stop} About --budget {60 * math.ceil(needed_s / 60)} would do."
 
     def _ever_surer(self, change: Change) -> Iterator[Proof]:
@@ -113,11 +127,8 @@ class Prover:
             proof = _with_gain(proof, gain, timing)
             yield proof
         saved_s = check.baseline.step_count * (gain.baseline_s - gain.patched_s)
-        if (
-            check.baseline.has_finished
-            and (proof.start_added_s or 0) > max(saved_s, _START_NOISE_S)
-            and gain.is_real
-        ):
+        start_costs_more = (proof.start_added_s or 0) > max(saved_s, _START_NOISE_S)
+        if check.baseline.has_finished and start_costs_more and gain.is_real:
             why = "The steps are faster, but the job loses more than that before its first."
             yield replace(proof, result="no_gain", reason=why)
         else:
@@ -128,18 +139,28 @@ class Prover:
         self._limits.say(f"Timing: {change.label}")
         is_patched = change is not self.launcher.baseline
         compared = timing.check.patched if is_patched else timing.check.baseline
+        log = self._launch_timed(change, timing, compared)
+        paces = timing.paces(log)
+        if not paces:
+            raise Stopped("The job has too few steps to be timed.")
+        restart_s = gains.restart_share_s(compared.first_rank)
+        step_s = max(pace.step_s + (0 if pace.has_whole_epochs else restart_s) for pace in paces)
+        if first_epoch := gains.pace_of(log.first_rank, _FIRST_EPOCH):
+            timing.first_epoch_s[is_patched].append(first_epoch.step_s + restart_s)
+        timing.start_s[is_patched].append(log.start_s or 0)
+        trial = Trial(
+            stage="confirm",
+            label=f"{change.label}, later epochs" if timing.has_later_epochs else change.label,
+            status="done",
+            step_ms=in_ms(step_s),
+            other_programs_cores=log.other_programs_cores,
+        )
+        timing.trials.append(trial)
+        return step_s
+
+    def _launch_timed(self, change: Change, timing: _Timing, compared: LaunchLog) -> LaunchLog:
+        """Runs one timed launch. `compared` is the launch that read this side's data."""
         cut_after = self.launcher.cut_after
-        epochs = slice(1 if timing.has_later_epochs else None, None)
-
-        def paces(log: LaunchLog) -> list[gains.Pace]:
-            found = [gains.pace_of(rank, epochs) for rank in log.ranks.values()]
-            return list(filter(None, found)) if log.has_every_rank and all(found) else []
-
-        def has_enough(log: LaunchLog) -> bool:
-            return bool(found := paces(log)) and all(
-                pace.timed_s > max(_TIMED_S, _LEAST_TIMED_STEPS * pace.step_s) for pace in found
-            )
-
         # A long epoch's files may not stay in the page cache, so each launch reads fresh ones.
         self._read_batches = max(self._read_batches, compared.step_count)
         request = LogRequest(
@@ -147,65 +168,9 @@ class Prover:
             cut_after=cut_after if timing.has_later_epochs else {},
             skipped_batches=self._read_batches if cut_after else 0,
         )
-        log = self.launcher.launch(change, request, has_enough)
+        log = self.launcher.launch(change, request, timing.has_enough)
         self._read_batches += log.step_count
-        if not (found := paces(log)):
-            raise Stopped("The job has too few steps to be timed.")
-        restart_s = gains.restart_share_s(compared.first_rank)
-        step_s = max(pace.step_s + (0 if pace.has_whole_epochs else restart_s) for pace in found)
-        first = gains.pace_of(log.first_rank, slice(1))
-        timing.first_epoch_s[is_patched] += [first.step_s + restart_s] if first else []
-        timing.start_s[is_patched].append(log.start_s or 0)
-        timing.trials.append(
-            Trial(
-                stage="confirm",
-                label=change.label + ", later epochs" * timing.has_later_epochs,
-                status="done",
-                step_ms=in_ms(step_s),
-                other_programs_cores=log.other_programs_cores,
-            )
-        )
-        return step_s
-
-    def _require_loading(self, change: Change, log: LaunchLog) -> None:
-        """Raises Broken unless the job ran the changed code, and the baseline its own."""
-        sandbox, baseline = self.launcher.sandbox, self.launcher.baseline
-        for side, seen in ((change, log), (baseline, self.launcher.baseline_data())):
-            for path in side.files:
-                if sandbox.path_in_trial(path) != path and str(path) in seen.loaded_files:
-                    raise Broken(
-                        f"The job loaded the real {self._name(path)}, and not the trial's copy. "
-                        "It may be installed, or named by its full path."
-                    )
-        unseen = self._unseen(change, log)
-        # A revision may differ in many files that are no part of this job.
-        modules = [name for name in unseen if name.endswith(".py") and not _TEST_FILE.search(name)]
-        kept = [
-            path
-            for path, content in (baseline.files | change.files).items()
-            if path.exists() or content
-        ]
-        is_all = unseen and len(unseen) == len(kept) and not (change.words or change.variables)
-        if is_all or (modules and not baseline.files):
-            raise Broken(
-                f"The job never loaded {(modules or unseen)[0]}, so nothing about it is proven."
-            )
-
-    def _unseen(self, change: Change, log: LaunchLog) -> list[str]:
-        """Returns the changed files that the job was not seen to load."""
-        sandbox = self.launcher.sandbox
-        paths = [path for path, content in change.files.items() if content is not None]
-        paths += [path for path in self.launcher.baseline.files if path.exists()]
-        named = {(sandbox.command.cwd / word).resolve() for word in sandbox.command.words}
-        return [
-            self._name(path)
-            for path in paths
-            if str(sandbox.path_in_trial(path)) not in log.loaded_files
-            and (path.suffix == ".py" or path not in named)  # as a shell script is
-        ]
-
-    def _name(self, path: Path) -> str:
-        return os.path.relpath(path, self.launcher.sandbox.command.cwd.resolve())
+        return log
 
     def _gaps(self, change: Change, check: DataCheck) -> Iterator[str]:
         old, new = (log.first_rank for log in (check.baseline, check.patched))
@@ -215,8 +180,8 @@ class Prover:
                 f"The first step's loss is {losses[1]:.4g}, not {losses[0]:.4g}: the change "
                 "reaches the model or the loss too, which a proof does not check."
             )
-        if unseen := self._unseen(change, check.patched):
-            more = f" and {len(unseen) - 3} more" if unseen[3:] else ""
+        if unseen := unseen_files(self.launcher, change, check.patched):
+            more = f" and {len(unseen) - 3} more" if len(unseen) > 3 else ""
             yield f"The job was not seen to load {', '.join(unseen[:3])}{more}."
         if self.launcher.step == "batch":
             yield "No backward pass was seen, so the loader's batches were compared and timed."
@@ -235,14 +200,15 @@ class Prover:
 
 def rough_speedup(check: DataCheck) -> float:
     """Returns the gain in the launches that compared the data, which slows both sides."""
-    epochs = slice(1 if _differs_later(check) else None, None)
+    epochs = _LATER_EPOCHS if _differs_later(check) else _ALL_EPOCHS
     old, new = (gains.pace_of(log.first_rank, epochs) for log in (check.baseline, check.patched))
     return old.step_s / new.step_s if old and new else 1
 
 
 def gains_only_later(check: DataCheck) -> bool:
     """Returns whether the change gains far more in later epochs than in the first."""
-    old, new = (gains.pace_of(log.first_rank, slice(1)) for log in (check.baseline, check.patched))
+    old = gains.pace_of(check.baseline.first_rank, _FIRST_EPOCH)
+    new = gains.pace_of(check.patched.first_rank, _FIRST_EPOCH)
     return bool(old and new and rough_speedup(check) > _CACHED_RATIO * old.step_s / new.step_s)
 
 
@@ -250,42 +216,48 @@ def _differs_later(check: DataCheck) -> bool:
     """Returns whether either side's later epochs run at another pace, and can be expected to."""
     ratios = []
     for log in (check.baseline, check.patched):
-        rank = log.first_rank
-        first, later = (
-            [each for epoch in gains.steady_steps_s(rank)[part] for each in epoch]
-            for part in (slice(1), slice(1, None))
-        )
-        ratios += [statistics.fmean(first) / statistics.fmean(later)] if first and later else []
-    rank = check.baseline.first_rank
-    if rank.cut_after:
-        fields = [each for each in rank.steps[0].fields if each.meets_weights]
-        batch_bytes = sum(math.prod(each.shape) * each.item_bytes for each in fields)
-        added_bytes = check.patched.peak_memory_bytes - check.baseline.peak_memory_bytes
-        kept_bytes = max(batch_bytes * len(check.baseline.ranks), added_bytes / rank.cut_after)
-        batches = next(iter(rank.epochs.values())).batches or math.inf
-        if kept_bytes * batches > available_memory_bytes(os.getpid()):
-            return False  # no cache could hold a whole epoch
+        epochs = gains.steady_steps_s(log.first_rank)
+        first = [step_s for epoch in epochs[_FIRST_EPOCH] for step_s in epoch]
+        later = [step_s for epoch in epochs[_LATER_EPOCHS] for step_s in epoch]
+        if first and later:
+            ratios.append(statistics.fmean(first) / statistics.fmean(later))
+    if _is_too_large_to_cache(check):
+        return False
     return any(not 1 / _CACHED_RATIO < ratio < _CACHED_RATIO for ratio in ratios)
+
+
+def _is_too_large_to_cache(check: DataCheck) -> bool:
+    """Returns whether the epoch was cut short, and no cache could hold the whole of it."""
+    rank = check.baseline.first_rank
+    if not rank.cut_after:
+        return False
+    fields = [each for each in rank.steps[0].fields if each.meets_weights]
+    batch_bytes = sum(math.prod(each.shape) * each.item_bytes for each in fields)
+    added_bytes = check.patched.peak_memory_bytes - check.baseline.peak_memory_bytes
+    kept_bytes = max(batch_bytes * len(check.baseline.ranks), added_bytes / rank.cut_after)
+    batches = next(iter(rank.epochs.values())).batches or math.inf
+    return kept_bytes * batches > available_memory_bytes(os.getpid())
 
 
 def _proof_of_data(check: DataCheck) -> Proof:
     rank = check.baseline.first_rank
-    ends = [*list(rank.epochs)[1:], *([len(rank.steps)] if check.baseline.has_finished else [])]
+    epoch_ends = list(rank.epochs)[1:]
+    if check.baseline.has_finished:
+        epoch_ends.append(len(rank.steps))
+    old_bytes, new_bytes = check.baseline.peak_memory_bytes, check.patched.peak_memory_bytes
     is_different, difference = check.verdict == "different", check.difference
-    is_whole = check.verdict in ("identical", "equivalent")
+    is_same = check.verdict in ("identical", "equivalent")
     return Proof(
         result="changes_data" if is_different else "inconclusive",
         reason=check.reason or (difference.detail if difference and is_different else None),
         data=check.verdict,
         differs_by=check.differs_by,
         batches_compared=check.steps,
-        epochs_compared=sum(end <= check.steps for end in ends) if rank.epochs else None,
+        epochs_compared=sum(end <= check.steps for end in epoch_ends) if rank.epochs else None,
         epoch_cut_after=rank.cut_after,
         fields=list(dict.fromkeys(each.name for each in rank.steps[0].fields)),
-        first_difference=None if is_whole else difference,
-        memory_added_bytes=check.patched.peak_memory_bytes - check.baseline.peak_memory_bytes
-        if is_whole and check.patched.peak_memory_bytes and check.baseline.peak_memory_bytes
-        else None,
+        first_difference=None if is_same else difference,
+        memory_added_bytes=new_bytes - old_bytes if is_same and old_bytes and new_bytes else None,
     )
 
 
@@ -293,7 +265,8 @@ def _with_gain(proof: Proof, gain: Gain, timing: _Timing) -> Proof:
     first_epoch = None
     if timing.has_later_epochs and all(timing.first_epoch_s.values()):
         before_s, after_s = map(statistics.geometric_mean, timing.first_epoch_s.values())
-        first_epoch = None if 0.9 < before_s / after_s / gain.speedup < 1.1 else before_s / after_s
+        if not 0.9 < before_s / after_s / gain.speedup < 1.1:
+            first_epoch = before_s / after_s
     return replace(
         proof,
         baseline_ms=in_ms(gain.baseline_s),
