@@ -8,7 +8,7 @@ import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from statistics import median
 
 import numpy as np
@@ -43,25 +43,21 @@ def have_same_draws(baseline: LaunchLog, other: LaunchLog) -> bool:
 
 def lost_randomness(baseline: LaunchLog, patched: LaunchLog) -> str | None:
     """Returns how the change has made the data less random, or otherwise shuffled, if it has."""
-    jumps = [
-        [share for rank in log.ranks.values() for share in rank.jump_shares]
-        for log in (baseline, patched)
-    ]
-    if all(jumps):
-        before, after = map(median, jumps)
+    old_jumps, new_jumps = _jump_shares(baseline), _jump_shares(patched)
+    if old_jumps and new_jumps:
+        before, after = median(old_jumps), median(new_jumps)
         if max(before, after) > 4 * min(before, after) + 0.02:
-            return (
-                f"The samples are shuffled far {'less' if after < before else 'more'} than before."
-            )
+            direction = "less" if after < before else "more"
+            return f"The samples are shuffled far {direction} than before."
     count = min(baseline.step_count, patched.step_count)
     for field in first_fields(baseline):
         old, new = ([f.digests for f in column(log, field, count)] for log in (baseline, patched))
-        if _repeats_more(*(Counter(row for rows in side for row in rows) for side in (old, new))):
+        if _repeats_more(Counter(chain.from_iterable(old)), Counter(chain.from_iterable(new))):
             return (
                 f"Samples of `{field.name}` come again unchanged, where they were new each time. "
                 "A random augmentation may be cached, or gone."
             )
-        if _repeats_more(*(Counter(tuple(sorted(rows)) for rows in side) for side in (old, new))):
+        if _repeats_more(_batch_counts(old), _batch_counts(new)):
             return "Whole batches come again, where each epoch had its own shuffle."
     copies = [max(log.first_draws.values(), default=1) for log in (baseline, patched)]
     if _repeats_more(baseline.draws, patched.draws) or copies[0] == 1 < copies[1]:
@@ -69,13 +65,24 @@ def lost_randomness(baseline: LaunchLog, patched: LaunchLog) -> str | None:
     return None
 
 
+def _jump_shares(log: LaunchLog) -> list[float]:
+    return [share for rank in log.ranks.values() for share in rank.jump_shares]
+
+
+def _batch_counts(batches: Sequence[Sequence[int]]) -> Counter[tuple[int, ...]]:
+    """Counts the batches that hold the same samples, in whatever order."""
+    return Counter(tuple(sorted(digests)) for digests in batches)
+
+
 def _repeats_more(baseline: Counter, patched: Counter) -> bool:  # type: ignore[type-arg]
+    """Returns whether the change has a larger share of repeats than chance explains."""
     count = min(baseline.total(), patched.total())
     if not count:
         return False
     before, after = (1 - len(side) / side.total() for side in (baseline, patched))
     share = (before + after) / 2
-    return bool(after - before > (_SURE * (2 * share * (1 - share) * count) ** 0.5 + 3) / count)
+    margin = (_SURE * (2 * share * (1 - share) * count) ** 0.5 + 3) / count
+    return bool(after - before > margin)
 
 
 def first_fields(log: LaunchLog) -> list[Field]:
@@ -133,18 +140,16 @@ def whole_epochs(log: LaunchLog, baseline: LaunchLog) -> int:
         return 0
     if baseline.has_finished:
         return log.step_count if log.has_finished else 0
-    wanted, seen = (
-        [
-            0,
-            *accumulate(
-                max((len(f.digests) for f in step.fields), default=0)
-                for step in each.first_rank.steps
-            ),
-        ]
-        for each in (baseline, log)
-    )
-    samples = wanted[max(baseline.first_rank.epochs, default=0)]
-    return bisect_left(seen, samples) if seen[-1] >= samples else 0
+    wanted = _samples_before_steps(baseline)[max(baseline.first_rank.epochs, default=0)]
+    seen = _samples_before_steps(log)
+    return bisect_left(seen, wanted) if seen[-1] >= wanted else 0
+
+
+def _samples_before_steps(log: LaunchLog) -> list[int]:
+    """Returns how many samples came before each step, and then how many came in all."""
+    steps = log.first_rank.steps
+    sizes = [max((len(each.digests) for each in step.fields), default=0) for step in steps]
+    return [0, *accumulate(sizes)]
 
 
 def samples_of(log: LaunchLog, baseline: LaunchLog, fields: Sequence[Field]) -> list[list[Sample]]:
@@ -165,9 +170,7 @@ def have_same_samples(baseline: LaunchLog, other: LaunchLog, fields: Sequence[Fi
     whole = whole_epochs(baseline, baseline)
     epochs = [each for start, each in baseline.first_rank.epochs.items() if start < whole]
     # drop_last leaves out other samples after each shuffle.
-    dropped = (
-        max((each.samples or 0) - old.total() // len(epochs) for each in epochs) if epochs else 0
-    )
+    dropped = max(((each.samples or 0) - old.total() // len(epochs) for each in epochs), default=0)
     is_remainder = 0 < dropped < len(batches[0][0]) * len(baseline.ranks)
     spared = dropped * len(epochs) if is_remainder else 0
     return old.total() == new.total() and (old - new).total() <= spared
@@ -182,7 +185,8 @@ def mixing(batches: list[list[Sample]]) -> Table | None:
     for number, batch in enumerate(batches):
         for sample in batch:
             places[sample].append(number)
-    moves = np.array([(found[0], found[len(found) // 2]) for found in places.values() if found[1:]])
+    repeated = [numbers for numbers in places.values() if len(numbers) > 1]
+    moves = np.array([(numbers[0], numbers[len(numbers) // 2]) for numbers in repeated])
     if len(moves) < LEAST_BATCHES:
         return None
     spread = np.std(moves[:, 1] - moves[:, 0]) / (np.ptp(moves[:, 0]) + 1)
@@ -190,7 +194,10 @@ def mixing(batches: list[list[Sample]]) -> Table | None:
 
 
 def mixes_as_well(before: Table, after: Table) -> bool:
-    """An order that was fixed is part of the data, so only a shuffle may give way to another."""
+    """Returns whether the baseline shuffles, and the change about as well.
+
+    An order that was fixed is part of the data, so only a shuffle may give way to another.
+    """
     return bool(before[0] > 0 and (after >= _LEAST_MIXING_SHARE * before).all())
 
 
@@ -200,7 +207,7 @@ class Draws:
     def __init__(
         self, logs: Sequence[LaunchLog], field: Field, sorted_by: Collection[Field]
     ) -> None:
-        """With `sorted_by`, the launches have other orders, and are matched by those fields."""
+        """Lines up the launches' rows: by step, or by the `sorted_by` fields if reordered."""
         self.field = field
         if sorted_by:
             tables = [_sorted_table(log, logs[0], field, list(sorted_by)) for log in logs]
@@ -241,27 +248,31 @@ class Draws:
         """Whether the change and the baseline could swap places, as seen from the other draws."""
         old, new = (self._measures(side) for side in (self._base, self._patched))
         noise = 10 * TOLERANCE * np.median(self._other[:, NORM])
-        sums = np.add.reduceat(np.where(np.abs(new - old) > noise, new - old, 0), self._starts)
+        sums = np.add.reduceat(_beyond_noise(new - old, noise), self._starts)
         # One draw for a whole batch moves all of its samples the same way.
-        shifts = [
+        old_shift, new_shift = (
             np.abs(np.add.reduceat(side - self._other, self._starts))
             for side in (self._base, self._patched)
-        ]
-        sums = np.hstack(
-            [sums, np.where(np.abs(np.diff(shifts, axis=0)[0]) > noise, shifts[1] - shifts[0], 0)]
         )
+        sums = np.hstack([sums, _beyond_noise(new_shift - old_shift, noise)])
         is_biased = np.abs(sums.sum(axis=0)) > _SURE * np.sqrt((sums**2).sum(axis=0))
-        furthest = [np.abs(side - self._other).max(axis=0) for side in (self._base, self._patched)]
-        return not (is_biased.any() or (furthest[1] > 3 * furthest[0] + noise).any())
+        old_furthest = np.abs(self._base - self._other).max(axis=0)
+        new_furthest = np.abs(self._patched - self._other).max(axis=0)
+        has_outlier = new_furthest > 3 * old_furthest + noise
+        return not (is_biased.any() or has_outlier.any())
 
     def _measures(self, table: Table) -> Table:
         centre = np.median(self._other, axis=0)
         return np.hstack([table, np.abs(table - self._other), np.abs(table - centre)])
 
 
+def _beyond_noise(gaps: Table, noise: float | np.floating) -> Table:
+    """Returns the gaps, with 0 for each that is within the noise."""
+    return np.where(np.abs(gaps) > noise, gaps, 0)
+
+
 def _sorted_table(log: LaunchLog, baseline: LaunchLog, field: Field, steady: list[Field]) -> Table:
     samples = [sample for batch in samples_of(log, baseline, [*steady, field]) for sample in batch]
-    table = np.concatenate(
-        [sketches(each) for each in column(log, field, whole_epochs(log, baseline))]
-    )
+    steps = whole_epochs(log, baseline)
+    table = np.concatenate([sketches(each) for each in column(log, field, steps)])
     return table[sorted(range(len(samples)), key=samples.__getitem__)]

@@ -5,7 +5,7 @@ numbers, they run again with a seed for each batch. What still differs is then s
 the baseline differs from itself.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from stoker.advisor.proving import chance
@@ -22,6 +22,7 @@ _ALL_RANDOM = (
     "The change draws other random numbers, and no part of a sample stays the same under other "
     "draws, so nothing shows that these are the same samples."
 )
+_TOO_FEW_BATCHES = "Too few batches were seen to compare random draws."
 _NOT_BY_SAMPLE = (
     "The samples come in another order, and a tensor that has no row for each sample cannot be "
     "matched up with the baseline's."
@@ -52,13 +53,11 @@ class _Sides:
 
     def __init__(self, launcher: Launcher, change: Change, batch_seed: int | None) -> None:
         self.baseline = launcher.baseline_data(batch_seed)
-        self._launch: Callable[[Callable[[LaunchLog], bool]], LaunchLog] = lambda has_enough: (
-            launcher.data(change, has_enough, batch_seed)
-        )
-        self._change = change
+        self._launcher, self._change, self._batch_seed = launcher, change, batch_seed
         self.run(may_stop_early=batch_seed is None)
 
     def run(self, may_stop_early: bool) -> None:
+        """Launches the change, and compares its steps with the baseline's as they come."""
         self.comparison = Comparison(self.baseline)
         self.was_stopped_early = False
 
@@ -70,7 +69,7 @@ class _Sides:
                 return self.was_stopped_early or _has_as_many_epochs(self.baseline, log)
             return log.step_count >= self.baseline.step_count + self.baseline.has_finished
 
-        self._launch(has_enough)
+        self._launcher.data(self._change, has_enough, self._batch_seed)
 
     @property
     def is_plain(self) -> bool:
@@ -81,7 +80,8 @@ class _Sides:
     @property
     def has_same_workers(self) -> bool:
         logs = (self.baseline, self.patched)
-        return len({each.workers for log in logs for each in log.first_rank.epochs.values()}) < 2
+        counts = {epoch.workers for log in logs for epoch in log.first_rank.epochs.values()}
+        return len(counts) < 2
 
     @property
     def may_be_reordered(self) -> bool:
@@ -103,29 +103,33 @@ class _Sides:
     def conclude(
         self, verdict: DataVerdict, *differs_by: Variation, reason: str | None = None
     ) -> DataCheck:
-        mismatch, is_over = self.comparison.mismatch, verdict == "different"
+        mismatch = self.comparison.mismatch
         difference = describe(mismatch, self.baseline, self.patched) if mismatch else None
         rounding: list[Variation] = ["rounding"] if self.comparison.is_rounded else []
         whole = min(self.baseline.step_count, self.patched.step_count)
         return DataCheck(
-            "equivalent" if verdict == "identical" and rounding else verdict,
-            self.baseline,
-            self.patched,
-            self.comparison.steps if is_over else whole,
-            [] if verdict in ("different", "unknown") else [*differs_by, *rounding],
-            difference,
-            reason,
+            verdict="equivalent" if verdict == "identical" and rounding else verdict,
+            baseline=self.baseline,
+            patched=self.patched,
+            steps=self.comparison.steps if verdict == "different" else whole,
+            differs_by=[] if verdict in ("different", "unknown") else [*differs_by, *rounding],
+            difference=difference,
+            reason=reason,
         )
 
 
 def _has_as_many_epochs(baseline: LaunchLog, log: LaunchLog) -> bool:
-    """A stream's workers each have a last batch, so its epochs may have more steps than before."""
+    """Returns whether the launch has come as far as the baseline.
+
+    A stream's workers each have a last batch, so its epochs may have more steps than before.
+    """
     wanted, begun = (len(each.first_rank.epochs) for each in (baseline, log))
     is_level = log.step_count >= baseline.step_count and not baseline.has_finished
     return (is_level and not 0 < begun < wanted) or log.step_count > 1.5 * baseline.step_count
 
 
 def check_data(launcher: Launcher, change: Change) -> DataCheck:
+    """Returns whether the change keeps the baseline's data, and how it differs."""
     sides = _Sides(launcher, change, None)
     baseline, mismatch = sides.baseline, sides.comparison.mismatch
     if cut := _trouble_with_cut(sides):
@@ -138,10 +142,9 @@ def check_data(launcher: Launcher, change: Change) -> DataCheck:
         sides.run(may_stop_early=False)
     if loss := chance.lost_randomness(baseline, sides.patched):
         return sides.conclude("different", reason=loss)
-    fields = [each for each in chance.first_fields(baseline) if _is_shared(sides, each)]
-    is_by_sample = chance.have_same_fields(baseline, sides.patched) and not chance.has_loose_fields(
-        baseline, sides.patched
-    )
+    fields = _shared_fields(sides)
+    has_same_fields = chance.have_same_fields(baseline, sides.patched)
+    is_by_sample = has_same_fields and not chance.has_loose_fields(baseline, sides.patched)
     if sides.may_be_reordered and is_by_sample and _has_other_order(sides, fields, change):
         return sides.conclude("equivalent", "order")
     if chance.have_same_draws(baseline, sides.patched):
@@ -177,9 +180,13 @@ def _repeats_itself(launcher: Launcher, baseline: LaunchLog, steps: int) -> bool
     return not mismatch or mismatch.step_index >= steps
 
 
-def _is_shared(sides: _Sides, field: Field) -> bool:
-    """A tensor that only leads up to the weights counts if the change has one in its place."""
-    return field.meets_weights or bool(chance.column(sides.patched, field, 1))
+def _shared_fields(sides: _Sides) -> list[Field]:
+    """Returns the tensors of the baseline's first step that are to be compared.
+
+    One that only leads up to the weights counts if the change has one in its place.
+    """
+    fields = chance.first_fields(sides.baseline)
+    return [each for each in fields if each.meets_weights or chance.column(sides.patched, each, 1)]
 
 
 def _has_other_order(sides: _Sides, fields: Sequence[Field], change: Change) -> bool:
@@ -188,52 +195,70 @@ def _has_other_order(sides: _Sides, fields: Sequence[Field], change: Change) -> 
     if not (varying and chance.have_same_samples(sides.baseline, sides.patched, varying)):
         return False
     logs = (sides.baseline, sides.patched)
-    ranks = [log.first_rank for log in logs]
-    has_indices = all(rank.jump_shares for rank in ranks)
+    has_indices = all(log.first_rank.jump_shares for log in logs)
     before, after = (chance.mixing(chance.samples_of(log, sides.baseline, varying)) for log in logs)
-    if change.may_reorder or (
-        not sides.has_same_workers and not has_indices and (before is None or not before[0])
-    ):
+    is_unshuffled_stream = not has_indices and (before is None or not before[0])
+    if change.may_reorder or (is_unshuffled_stream and not sides.has_same_workers):
         return True  # a stream's workers take turns
-    return has_indices if before is None or after is None else chance.mixes_as_well(before, after)
+    if before is None or after is None:
+        return has_indices
+    return chance.mixes_as_well(before, after)
 
 
 def _against_chance(sides: _Sides, again: LaunchLog, change: Change) -> DataCheck:
     """Judges what differs by how the baseline differs from `again`, its other draws."""
     baseline, patched, mismatch = sides.baseline, sides.patched, sides.comparison.mismatch
-    fields = [each for each in chance.first_fields(baseline) if _is_shared(sides, each)]
+    fields = _shared_fields(sides)
     if mismatch and not (mismatch.baseline and mismatch.patched):
         return sides.conclude("different")
     if not chance.have_same_fields(baseline, patched):
         return sides.conclude("different", reason="Other tensors reach the loss than before.")
     random = [each for each in fields if any(chance.differing_steps(baseline, again, each))]
     steady = [each for each in fields if each not in random]
+    # Anchors are the fields that tell which sample a row is.
     anchors = [each for each in steady if chance.varies(baseline, each)]
     changed = [each for each in fields if any(chance.differing_steps(baseline, patched, each))]
-    is_reordered = any(each in changed for each in steady)
+    steady_but_changed = [each for each in steady if each in changed]
+    is_reordered = bool(steady_but_changed)
     if not anchors:  # the order itself may be random
         anchors = [each for each in random if chance.have_same_samples(baseline, again, [each])]
         anchors = [each for each in anchors if chance.varies(baseline, each)]
         is_reordered |= bool(anchors)
-    if is_reordered and not sides.may_be_reordered:
-        sides.comparison.focus_on(patched, [each for each in steady if each in changed])
-        return sides.conclude("different")
-    if is_reordered and not _has_other_order(sides, anchors, change):
-        is_seen = anchors and chance.whole_epochs(patched, baseline)
-        has_order = len(baseline.first_rank.epochs) > 1
-        if is_seen and (has_order or not chance.have_same_samples(baseline, patched, anchors)):
+    if is_reordered:
+        if not sides.may_be_reordered:
+            sides.comparison.focus_on(patched, steady_but_changed)
             return sides.conclude("different")
-        return sides.conclude("unknown", reason=_NO_WHOLE_EPOCH)
-    if is_reordered and chance.has_loose_fields(baseline, patched):
-        return sides.conclude("unknown", reason=_NOT_BY_SAMPLE)
+        if trouble := _trouble_with_order(sides, anchors, change):
+            return trouble
     drawn = [
         chance.Draws((baseline, again, patched), each, anchors if is_reordered else ())
         for each in random
         if each in changed and each not in anchors
     ]
+    return _judge_draws(sides, drawn, anchors, is_reordered)
+
+
+def _trouble_with_order(sides: _Sides, anchors: list[Field], change: Change) -> DataCheck | None:
+    """Returns the verdict on reordered data, or None if its samples match the baseline's."""
+    baseline, patched = sides.baseline, sides.patched
+    if not _has_other_order(sides, anchors, change):
+        is_seen = anchors and chance.whole_epochs(patched, baseline)
+        has_order = len(baseline.first_rank.epochs) > 1
+        if is_seen and (has_order or not chance.have_same_samples(baseline, patched, anchors)):
+            return sides.conclude("different")
+        return sides.conclude("unknown", reason=_NO_WHOLE_EPOCH)
+    if chance.has_loose_fields(baseline, patched):
+        return sides.conclude("unknown", reason=_NOT_BY_SAMPLE)
+    return None
+
+
+def _judge_draws(
+    sides: _Sides, drawn: list[chance.Draws], anchors: list[Field], is_reordered: bool
+) -> DataCheck:
+    """Returns the verdict on the random fields that the change has altered."""
     for draws in drawn:
         if draws.line_up and not is_reordered:
-            sides.comparison.focus_on(patched, [draws.field])
+            sides.comparison.focus_on(sides.patched, [draws.field])
             return sides.conclude("different")
         if not draws.are_alike:
             why = f"`{draws.field.name}` differs by more than the job's own random draws make it."
@@ -241,10 +266,10 @@ def _against_chance(sides: _Sides, again: LaunchLog, change: Change) -> DataChec
     if not (anchors or any(draws.tell_samples_apart for draws in drawn)):
         return sides.conclude("unknown", reason=_ALL_RANDOM)
     if any(draws.batches < chance.LEAST_BATCHES for draws in drawn):
-        return sides.conclude(
-            "unknown", reason="Too few batches were seen to compare random draws."
-        )
+        return sides.conclude("unknown", reason=_TOO_FEW_BATCHES)
     if not (drawn or is_reordered):  # it differs in a tensor that the first step does not have
         return sides.conclude("different")
-    kinds: list[tuple[Variation, object]] = [("order", is_reordered), ("distribution", drawn)]
-    return sides.conclude("equivalent", *(kind for kind, holds in kinds if holds))
+    differs_by: list[Variation] = ["order"] if is_reordered else []
+    if drawn:
+        differs_by.append("distribution")
+    return sides.conclude("equivalent", *differs_by)

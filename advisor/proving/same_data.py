@@ -40,9 +40,13 @@ def distances(first: Table, second: Table) -> Table:
     return np.asarray(np.sqrt((gaps**2).mean(axis=1)))
 
 
+def _have_same_shape(first: Field, second: Field) -> bool:
+    return first.shape == second.shape and len(first.digests) == len(second.digests)
+
+
 def rows_apart(first: Field, second: Field) -> list[int]:
     """Returns the rows that differ by more than rounding. Whole numbers must be equal."""
-    if first.shape != second.shape or len(first.digests) != len(second.digests):
+    if not _have_same_shape(first, second):
         return list(range(len(first.digests)))
     differ = np.not_equal(first.digests, second.digests)
     if differ.any() and first.is_float and second.is_float:
@@ -53,7 +57,7 @@ def rows_apart(first: Field, second: Field) -> list[int]:
 
 def size_of(first: Field, second: Field) -> float:
     """Returns how far apart the first differing sample is, as a share of its norm."""
-    if first.shape != second.shape or len(first.digests) != len(second.digests):
+    if not _have_same_shape(first, second):
         return 1
     row = rows_apart(first, second)[0]
     before, after = (sketches(each)[row : row + 1] for each in (first, second))
@@ -107,54 +111,36 @@ class Comparison:
     def _differing_fields(
         self, base: Step, other: Step
     ) -> tuple[Field | None, Field | None] | None:
-        unmatched = [field for field in other.fields if field.meets_weights]
+        """Returns the first pair of tensors that differ. A side that lacks the tensor has None."""
+        at_weights = [field for field in other.fields if field.meets_weights]
+        unmatched = at_weights
         for field in base.fields:
             same_place = counterpart(field, other)
             # A patch may spell the loss with other calls, which gives its tensors other places.
-            elsewhere = [
-                each for each in other.fields if each.meets_weights and field.meets_weights
-            ]
+            elsewhere = at_weights if field.meets_weights else []
             candidates = [same_place] if same_place else elsewhere
             alike = [each for each in candidates if not rows_apart(field, each)]
             if not alike and (field.meets_weights or same_place):
                 return field, same_place
             self.is_rounded |= bool(alike) and alike[0].digests != field.digests
-            unmatched = [
-                each for each in unmatched if all(each.digests != one.digests for one in alike)
-            ]
+            matched = [each.digests for each in alike]
+            unmatched = [each for each in unmatched if each.digests not in matched]
         return (None, unmatched[0]) if unmatched else None
 
 
 def describe(mismatch: Mismatch, baseline: LaunchLog, patched: LaunchLog) -> Difference:
+    """Returns the mismatch as the report shows it."""
     rank, index, old, new = mismatch
     rows = rows_apart(old, new) if old and new else []
     size = None
     pictures: list[bytes | None] = [None, None]
-    if old and new and (old.shape, len(old.digests)) == (new.shape, len(new.digests)):
-        row = rows[0]
-        before, after = (sketches(each)[row : row + 1] for each in (old, new))
+    if old and new and _have_same_shape(old, new):
         size = float(f"{size_of(old, new):.2g}")
-        detail = (
-            f"{len(rows)} of {counted(len(old.digests), 'sample')} in `{old.name}` "
-            f"{'differ' if rows[1:] else 'differs'}, {'the first ' * bool(rows[1:])}by about "
-            f"{100 * size:.3g}% of its norm."
-        )
-        if earlier := _step_with(new.digests[row], new.key, patched.ranks[rank].steps[:index]):
-            is_repeat = len(set(new.digests)) == len(new.digests) and new.is_float
-            detail += f" It repeats a sample of step {earlier}." * is_repeat
-        ends = np.array([before[0], after[0]])[:, [LEAST, MOST]]
-        pictures = [
-            _picture(log, rank, field, row, (own - ends.min()) / (np.ptp(ends) or 1))
-            for log, field, own in zip((baseline, patched), (old, new), ends, strict=True)
-        ]
-    elif old and new:
-        detail = f"`{old.name}` has the shape {list(new.shape)}, not {list(old.shape)}."
-    elif field := old or new:
-        detail = f"`{field.name}` {'no longer' if old else 'now'} reaches the loss."
-    elif index < baseline.step_count:
-        detail = f"The job ends after {counted(index, 'step')}, where it went on before."
+        detail = _detail_of_values(old, rows, size)
+        detail += _note_of_repeat(new, rows[0], patched.ranks[rank].steps[:index])
+        pictures = _pictures((baseline, patched), rank, (old, new), rows[0])
     else:
-        detail = f"The job goes on after step {index}, where it ended before."
+        detail = _detail_of_structure(mismatch, baseline)
     starts = baseline.ranks[rank].epochs
     return Difference(
         step=index + 1,
@@ -169,9 +155,52 @@ def describe(mismatch: Mismatch, baseline: LaunchLog, patched: LaunchLog) -> Dif
     )
 
 
+def _detail_of_values(field: Field, rows: list[int], size: float) -> str:
+    differ = "differ, the first" if len(rows) > 1 else "differs,"
+    return (
+        f"{len(rows)} of {counted(len(field.digests), 'sample')} in `{field.name}` "
+        f"{differ} by about {100 * size:.3g}% of its norm."
+    )
+
+
+def _note_of_repeat(field: Field, row: int, earlier_steps: list[Step]) -> str:
+    """Returns a sentence to add if the row's sample came before, and "" otherwise."""
+    step = _step_with(field.digests[row], field.key, earlier_steps)
+    are_distinct = len(set(field.digests)) == len(field.digests)
+    if step and are_distinct and field.is_float:
+        return f" It repeats a sample of step {step}."
+    return ""
+
+
+def _detail_of_structure(mismatch: Mismatch, baseline: LaunchLog) -> str:
+    """Describes another shape, or a tensor or a step that only one side has."""
+    _, index, old, new = mismatch
+    if old and new:
+        return f"`{old.name}` has the shape {list(new.shape)}, not {list(old.shape)}."
+    if old:
+        return f"`{old.name}` no longer reaches the loss."
+    if new:
+        return f"`{new.name}` now reaches the loss."
+    if index < baseline.step_count:
+        return f"The job ends after {counted(index, 'step')}, where it went on before."
+    return f"The job goes on after step {index}, where it ended before."
+
+
 def _step_with(digest: int, key: str, steps: list[Step]) -> int | None:
     numbered = ((number, field) for number, step in enumerate(steps, 1) for field in step.fields)
     return next((n for n, field in numbered if field.key == key and digest in field.digests), None)
+
+
+def _pictures(
+    logs: Sequence[LaunchLog], rank: int, fields: Sequence[Field], row: int
+) -> list[bytes | None]:
+    """Returns each side's thumbnail of a sample, on one scale of brightness."""
+    ends = np.array([sketches(field)[row] for field in fields])[:, [LEAST, MOST]]
+    scaled = (ends - ends.min()) / (np.ptp(ends) or 1)
+    return [
+        _picture(log, rank, field, row, own_ends)
+        for log, field, own_ends in zip(logs, fields, scaled, strict=True)
+    ]
 
 
 def _picture(log: LaunchLog, rank: int, field: Field, row: int, ends: Table) -> bytes | None:
