@@ -100,7 +100,8 @@ class Change:
             elif word.startswith("--") and word in added[:-1] and words[place + 1 :]:
                 at = added.index(word)
                 if not (added[at + 1].startswith("-") or words[place + 1].startswith("-")):
-                    _, words[place + 1] = added.pop(at), added.pop(at)
+                    words[place + 1] = added[at + 1]
+                    del added[at : at + 2]
         return Command(words + added, original.cwd, original.variables | self.variables)
 
     def in_sandbox(self, sandbox: Sandbox) -> Sandbox:
@@ -111,14 +112,16 @@ class Change:
         parts = []
         for path, new in self.files.items():
             try:
-                sides = [
-                    each if each is None else each.decode() for each in (self.originals[path], new)
-                ]
+                old_text, new_text = _text_of(self.originals[path]), _text_of(new)
             except UnicodeDecodeError:
                 return None
-            if sides[0] != sides[1]:
-                parts.append(make_diff(os.path.relpath(path, folder.resolve()), *sides))
+            if old_text != new_text:
+                parts.append(make_diff(os.path.relpath(path, folder.resolve()), old_text, new_text))
         return "".join(parts) if parts and all(parts) else None
+
+
+def _text_of(content: bytes | None) -> str | None:
+    return None if content is None else content.decode()
 
 
 def _git(folder: Path, *words: str) -> bytes:

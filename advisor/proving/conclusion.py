@@ -19,6 +19,11 @@ from stoker.advisor.units import counted, milliseconds
 from stoker.tools.job.command import Command
 
 _DISTURBING_SHARE = 0.15
+_UNMEASURED = {
+    "changes_data": "The change alters what the model is fed.",
+    "failed": "The change could not be tried.",
+    "inconclusive": "The proof is inconclusive.",
+}
 
 
 def prove_and_report(prover: Prover, change: Change, action: str) -> Report:
@@ -74,12 +79,8 @@ def proven_item(item: PlanItem, change: Change, proof: Proof, command: Command) 
 
 
 def summary_of(proof: Proof, cores: float) -> str:
-    if proof.result in ("changes_data", "failed", "inconclusive"):
-        return {
-            "changes_data": "The change alters what the model is fed.",
-            "failed": "The change could not be tried.",
-            "inconclusive": "The proof is inconclusive.",
-        }[proof.result]
+    if proof.result in _UNMEASURED:
+        return _UNMEASURED[proof.result]
     assert proof.speedup
     assert proof.speedup_interval
     interval = "95% interval {:.2f} to {:.2f}".format(*proof.speedup_interval)

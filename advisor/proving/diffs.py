@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from unidiff.errors import UnidiffParseError
-from unidiff.patch import PatchedFile, PatchSet
+from unidiff.patch import Hunk, PatchedFile, PatchSet
 
 from stoker.advisor.redaction import REDACTED, redact
 from stoker.tools.errors import StokerError, UsageError
@@ -27,7 +27,7 @@ class DoesNotApply(StokerError):
 
 
 def _lines(text: str) -> list[str]:
-    """Only "\\n" ends a line, as for `patch`."""
+    """Splits the text into lines at "\\n" only, as `patch` does."""
     return io.StringIO(text, newline="\n").readlines()
 
 
@@ -73,13 +73,15 @@ def files_after(diff: str, folder: Path) -> Files:
                 f"The patch adds {target.name}, which is already in {target.parent}."
             )
         new = _patched(name, (old or b"").decode(errors="surrogateescape"), part)
-        files |= {source: None} if source else {}
-        files |= {target: new.encode(errors="surrogateescape")} if target else {}
+        if source:
+            files[source] = None
+        if target:
+            files[target] = new.encode(errors="surrogateescape")
     return files
 
 
 def apply_diff(diff: str, folder: Path) -> list[str]:
-    """Returns the names of the files that it changed: all of them, or none."""
+    """Changes all of the diff's files or none, and returns their names."""
     try:
         files = files_after(diff, folder)
     except DoesNotApply as error:
@@ -139,29 +141,37 @@ def _patched(name: str, text: str, part: PatchedFile) -> str:
     # A diff that went through an editor or a mail may have other line ends than its file.
     ending = "\r\n" if text.count("\r\n") * 2 > len(lines) else "\n"
     for hunk in reversed(part):
-        marked = [each for each in hunk if each.line_type]
-        sides = [
-            (line.line_type, line.value.removesuffix("\n") if mark == "\\" else line.value)
-            for line, mark in zip(
-                marked, [*(each.line_type for each in marked[1:]), ""], strict=True
-            )
-        ]
-        old, new = ("".join(v for kind, v in sides if kind in " " + side) for side in "-+")
+        old, new = _sides_of(hunk)
         if not re.search(_with_wildcards(old), text):
             old, new = (re.sub(r"\r?\n", ending, each) for each in (old, new))
         _replace(name, lines, hunk.source_start - bool(old), old, new)
     return "".join(lines)
 
 
+def _sides_of(hunk: Hunk) -> tuple[str, str]:
+    """Returns the text that the hunk expects, and the text that it leaves."""
+    lines = [line for line in hunk if line.line_type]
+    next_types = [line.line_type for line in lines[1:]] + [""]
+    old = new = ""
+    for line, next_type in zip(lines, next_types, strict=True):
+        # A backslash begins "No newline at end of file".
+        text = line.value.removesuffix("\n") if next_type == "\\" else line.value
+        if line.line_type in " -":
+            old += text
+        if line.line_type in " +":
+            new += text
+    return old, new
+
+
 def _replace(name: str, lines: list[str], near: int, old: str, new: str) -> None:
     """Replaces the lines that read `old` and lie nearest to where the diff expects them."""
     pattern, count = re.compile(_with_wildcards(old)), len(_lines(old))
+    new_count = len(_lines(new))
     first, *rest = new.split(REDACTED)
     for start in sorted(range(len(lines) - count + 1), key=lambda each: abs(each - near)):
         found = pattern.fullmatch("".join(lines[start : start + count]))
-        is_done = len(new) > len(old) and new in "".join(
-            lines[max(start - len(_lines(new)), 0) : start + len(_lines(new))]
-        )
+        around = "".join(lines[max(start - new_count, 0) : start + new_count])
+        is_done = len(new) > len(old) and new in around
         if found and len(rest) == len(found.groups()) and not is_done:
             # Each secret goes back in its place.
             restored = first + "".join(map(operator.add, found.groups(), rest))

@@ -50,9 +50,8 @@ class Gain(NamedTuple):
 
 def burst_of(log: RankLog) -> int:
     """Returns how many batches the job draws at once, as some do to accumulate gradients."""
-    drawn = [
-        after - before for before, after in pairwise([0, *(step.batches for step in log.steps)])
-    ]
+    totals = [0, *(step.batches for step in log.steps)]
+    drawn = [after - before for before, after in pairwise(totals)]
     return max((count for count in drawn if 0 < count <= _LONGEST_BURST), default=1)
 
 
@@ -67,8 +66,10 @@ def steady_steps_s(log: RankLog) -> list[list[float]]:
         while not start and first < end // 3 and times_s[first] < times_s[0] + _WARM_UP_S:
             first += 1
         steps_s = [after - before for before, after in pairwise(times_s[first:end])]
-        each = math.lcm((epoch and epoch.workers) or 1, burst_of(log))
-        found.append(steps_s[: len(steps_s) // each * each if len(steps_s) >= 2 * each else 0])
+        workers = (epoch and epoch.workers) or 1
+        round_steps = math.lcm(workers, burst_of(log))
+        rounds = len(steps_s) // round_steps
+        found.append(steps_s[: rounds * round_steps] if rounds >= 2 else [])
     return found
 
 
@@ -76,7 +77,7 @@ def pace_of(log: RankLog, epochs: slice = slice(None)) -> Pace | None:
     """Returns the mean step time in these epochs: with their restarts, if whole ones were seen."""
     starts, times_s = list(log.epochs), [step.at_s for step in log.steps]
     steps_s = [each for epoch in steady_steps_s(log)[epochs] for each in epoch]
-    if starts[1:] and epochs.stop is None and not (log.cut_after and steps_s):
+    if len(starts) > 1 and epochs.stop is None and not (log.cut_after and steps_s):
         length = starts[1] - starts[0]
         # From one place in an epoch to the same in another, the prefetched batches cancel out.
         first = starts[1] - 1 - (0 if epochs.start else len(steady_steps_s(log)[0]))
@@ -115,7 +116,7 @@ def gains_in_turns(
     sides: dict[Callable[[], float], list[float]] = {time_baseline: [], time_patched: []}
     for pair in range(1, max(_T) + 1):
         # Reversing every other pair cancels a steady drift.
-        for launch in list(sides)[:: 1 if pair % 2 else -1]:
+        for launch in list(sides) if pair % 2 else reversed(sides):
             sides[launch].append(launch())
         gain = gain_of(*sides.values())
         is_large = not 1 / _LARGE_GAIN < gain.speedup < _LARGE_GAIN

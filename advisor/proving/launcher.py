@@ -91,10 +91,9 @@ class Launcher:
         comparison = Comparison(self.baseline_data())
 
         def has_enough(log: LaunchLog) -> bool:
-            agrees = (
-                agreed_steps and not comparison.advance(log) and comparison.steps >= agreed_steps
-            )
-            return bool(agrees) or self._is_level(log)
+            if agreed_steps and not comparison.advance(log) and comparison.steps >= agreed_steps:
+                return True
+            return self._is_level(log)
 
         if not (self._again and (self._again.has_finished or has_enough(self._again))):
             comparison = Comparison(self.baseline_data())
@@ -119,7 +118,10 @@ class Launcher:
         return self.launch(change, request, has_enough)
 
     def launch(self, change: Change, request: LogRequest, has_enough: HasEnough) -> LaunchLog:
-        """Raises Broken if the change fails or hangs, and Stopped if the baseline does."""
+        """Runs the job with the change until it has enough, and returns its log.
+
+        Raises Broken if the change fails or hangs, and Stopped if the baseline does.
+        """
         failure = Stopped if change is self.baseline else Broken
         subject = "The job as it is" if change is self.baseline else "The changed job"
         first = self._baselines.get(None)
@@ -168,14 +170,13 @@ class Launcher:
     def _has_two_epochs(self, log: LaunchLog) -> bool:
         if log.start_s is None or log.step_count < 2 * _LEAST_STEPS:
             return False
-        spent_s = log.seconds - log.start_s
+        is_overdue = log.seconds - log.start_s > self._longest_epoch_s
         epochs = [len(rank.epochs) for rank in log.ranks.values()]
         if not max(epochs):
-            return spent_s > self._longest_epoch_s
-        return min(epochs) > 2 and (
-            log.step_count >= _USUAL_STEPS or spent_s > self._longest_epoch_s
-        )
+            return is_overdue
+        return min(epochs) > 2 and (log.step_count >= _USUAL_STEPS or is_overdue)
 
     def _is_level(self, log: LaunchLog) -> bool:
+        """Returns whether the launch has the first one's steps, and one more if that finished."""
         first = self._baselines[None]
         return log.step_count >= first.step_count + first.has_finished

@@ -20,6 +20,7 @@ _UNTRAINED_S = 30
 
 
 def look(sandbox: Sandbox, limits: TrialLimits, label: str) -> JobEvidence:
+    """Returns what the job showed, with its real command and paths."""
     enough = threading.Event()
 
     def on_heartbeats(elapsed_s: float, heartbeats: Sequence[Heartbeat]) -> None:
@@ -38,9 +39,8 @@ def look(sandbox: Sandbox, limits: TrialLimits, label: str) -> JobEvidence:
     watch_limits = Limits(seconds, None, min(hang.DEFAULT_PATIENCE_S / 4, seconds / 2), True)
     observer = Observer(on_heartbeats, stop_if_hung, lambda _: False, enough)
     seen = watch(sandbox.prepare(), watch_limits, observer, sandbox.folder, shares_terminal=False)
-    evidence = msgspec.json.decode(
-        sandbox.with_real_paths(msgspec.json.encode(seen)), type=JobEvidence
-    )
+    encoded = sandbox.with_real_paths(msgspec.json.encode(seen))
+    evidence = msgspec.json.decode(encoded, type=JobEvidence)
     assert evidence.launch
     stopped = evidence.launch.ended_by == "interrupt" and not limits.is_cancelled()
     launch = replace(

@@ -63,22 +63,26 @@ def proof_fields(proof: Proof) -> Iterator[Field]:
         detail = "" if found.detail == proof.reason else f" {found.detail}"
         yield Field("Data", f"It first differs at step {found.step}{epoch}{rank}.{detail}", "bad")
     if proof.batches_compared:
-        ways = " and ".join(_VARIATIONS[each] for each in proof.differs_by)
-        verdict = f"The same samples, with {ways}. " if ways else "Identical. " * (not found)
-        extent = f", {counted(proof.epochs_compared, 'epoch')}" if proof.epochs_compared else ""
-        if proof.epoch_cut_after and proof.batches_compared > proof.epoch_cut_after:
-            extent = f", the first {proof.epoch_cut_after} of a long epoch drawn twice"
-        count, names = counted(proof.batches_compared, "batch"), ", ".join(proof.fields[:6])
-        yield Field("" if found else "Data", f"{verdict}Compared {count}{extent}: {names}.")
+        yield Field("" if found else "Data", _what_was_compared(proof))
     if (added := proof.memory_added_bytes) is not None:
         change = f"{size(abs(added))} {'more' if added > 0 else 'less'}"
-        yield Field(
-            "Memory", f"{change if abs(added) > _NOTABLE_BYTES else 'No more'} than before."
-        )
+        amount = change if abs(added) > _NOTABLE_BYTES else "No more"
+        yield Field("Memory", f"{amount} than before.")
     if (proof.start_added_s or 0) > _NOTABLE_START_S:
         yield Field("Start", f"The first step comes {duration(proof.start_added_s or 0)} later.")
     if proof.next_limit:
         yield Field("Next", proof.next_limit)
+
+
+def _what_was_compared(proof: Proof) -> str:
+    verdict = "" if proof.first_difference else "Identical. "
+    if ways := " and ".join(_VARIATIONS[each] for each in proof.differs_by):
+        verdict = f"The same samples, with {ways}. "
+    extent = f", {counted(proof.epochs_compared, 'epoch')}" if proof.epochs_compared else ""
+    if proof.epoch_cut_after and proof.batches_compared > proof.epoch_cut_after:
+        extent = f", the first {proof.epoch_cut_after} of a long epoch drawn twice"
+    count, names = counted(proof.batches_compared, "batch"), ", ".join(proof.fields[:6])
+    return f"{verdict}Compared {count}{extent}: {names}."
 
 
 def _bars(trials: list[Trial]) -> list[Bar]:
@@ -86,10 +90,12 @@ def _bars(trials: list[Trial]) -> list[Bar]:
     for trial in trials:
         if trial.step_ms is not None:
             times_ms[trial.label].append(trial.step_ms)
-    return [
-        Bar(label, fmean(each), _ms(fmean(each)) + (f" ({len(each)} runs)" if each[1:] else ""))
-        for label, each in times_ms.items()
-    ]
+    bars = []
+    for label, runs_ms in times_ms.items():
+        mean_ms = fmean(runs_ms)
+        runs = f" ({len(runs_ms)} runs)" if len(runs_ms) > 1 else ""
+        bars.append(Bar(label, mean_ms, _ms(mean_ms) + runs))
+    return bars
 
 
 def prediction_blocks(predictions: Predictions) -> Iterator[Block]:

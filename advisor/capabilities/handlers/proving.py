@@ -45,15 +45,17 @@ def prove(arguments: ProveArguments, context: Context) -> NewRun:
     try:
         files = files_after(_read_patch(arguments.patch or ""), folder)
     except DoesNotApply as error:
-        proof = Proof(result="failed", reason=f"The patch does not apply. {error}")
-        failures = [proof.reason or ""]
-        return NewRun(
-            Report(command="prove", summary=summary_of(proof, 0), proof=proof, failures=failures)
-        )
+        return _failed(f"The patch does not apply. {error}")
     if all(content == content_of(path) for path, content in files.items()):
         raise UsageError("The patch leaves every file as it is, so there is nothing to prove.")
     names = ", ".join(os.path.relpath(path, folder.resolve()) for path in files)
     return proven(Change("patched", files), f"Apply the patch to {names}.", arguments, context)
+
+
+def _failed(reason: str) -> NewRun:
+    proof = Proof(result="failed", reason=reason)
+    report = Report(command="prove", summary=summary_of(proof, 0), proof=proof, failures=[reason])
+    return NewRun(report)
 
 
 def proven(
@@ -72,7 +74,8 @@ def proven(
 @contextmanager
 def sandbox_for(arguments: TrialArguments) -> Iterator[Sandbox]:
     command = Command.parse(arguments.command, arguments.cwd)
-    servers = tuple(filter(None, map(str.strip, (arguments.allow_server or "").split(","))))
+    names = (arguments.allow_server or "").split(",")
+    servers = tuple(name.strip() for name in names if name.strip())
     with sandbox_folder() as scratch:
         yield Sandbox.choose(command, arguments.isolation, arguments.allow_remote, scratch, servers)
 
