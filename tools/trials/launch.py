@@ -78,13 +78,14 @@ class Launch:
         detail = last_error(tail) or f"It exited with status {self._job.returncode}. {last_line}"
         if _OUT_OF_MEMORY.search(tail) or self._job.returncode == -9:
             return TrialResult(status="out_of_memory", detail=detail.strip())
-        return TrialResult(
-            status="ended" if is_blocked_write(detail) else "failed", detail=detail.strip()
-        )
+        if is_blocked_write(detail):
+            return TrialResult(status="ended", detail=detail.strip())
+        return TrialResult(status="failed", detail=detail.strip())
 
 
 def last_error(output: str) -> str | None:
-    """A launcher's own error comes last, and says only that a rank failed."""
+    """Returns the last line of the output that names an exception."""
+    # A launcher's own error comes last, and says only that a rank failed.
     lines = [line for line in _ERROR_LINE.findall(output) if "ChildFailedError" not in line]
     return lines[-1].strip()[:300] if lines else None
 

@@ -40,7 +40,8 @@ class RankLog:
             self.jump_shares.append(event.jump_share)
         else:
             self.batches = event.batches
-            self.steps += [event] if isinstance(event, Step) else []
+            if isinstance(event, Step):
+                self.steps.append(event)
 
     @property
     def epochs(self) -> dict[int, Pass]:
@@ -121,6 +122,12 @@ def launch_logged(
                 break
     finally:
         launch.kill()
+    _collect_files(sandbox, request, log)
+    return log
+
+
+def _collect_files(sandbox: Sandbox, request: LogRequest, log: LaunchLog) -> None:
+    """Adds to the log what the launch left beside its steps."""
     for path in sandbox.folder.glob("pictures-*"):
         shutil.move(path, log.folder)
     # A site's facts come from the process that has seen the most.
@@ -128,7 +135,6 @@ def launch_logged(
         log.sites |= msgspec.json.decode(path.read_bytes(), type=dict[int, SiteFacts])
     watched = enumerate(request.watched_files)
     log.loaded_files = [file for n, file in watched if (sandbox.folder / f"loaded-{n}").exists()]
-    return log
 
 
 def _memory_bytes(launch: Launch) -> int:

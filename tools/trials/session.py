@@ -1,4 +1,4 @@
-"""Carries out orders in as few launches as is sound: real jobs take minutes to start."""
+"""Carries out requests in as few launches as is sound: real jobs take minutes to start."""
 
 import time
 from collections.abc import Callable
@@ -36,7 +36,7 @@ class Session:
         drawn_batches: int,
         on_poll: Callable[[], None],
     ) -> None:
-        """`on_poll` may raise, to give up. `drawn_batches` are in the page cache already."""
+        # `on_poll` may raise, to give up. `drawn_batches` are in the page cache already.
         self.launches = 0
         self._sandbox = sandbox
         self._target = target
@@ -44,7 +44,7 @@ class Session:
         self._patience = patience
         self._on_poll = on_poll
         self._launch: Launch | None = None
-        self._orders = 0
+        self._requests = 0
         self._drawn_before = drawn_batches
         self._drawn_now = 0
         self._has_read_in_trainer = False
@@ -55,69 +55,69 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self._end_launch()
 
-    def carry_out(self, order: TrialRequest) -> TrialResult:
+    def carry_out(self, request: TrialRequest) -> TrialResult:
         # A data set that opens its files on first use would hand them on to forked workers.
-        unsound = order.forks and self._has_read_in_trainer
-        if self._launch and (unsound or order.variables != self._launch.variables):
+        unsound = request.forks and self._has_read_in_trainer
+        if self._launch and (unsound or request.variables != self._launch.variables):
             self._end_launch()
         if self._launch is None:
             self.launches += 1
             command = self._sandbox.prepare(self._target, self._drawn_before)
-            self._launch, self._orders = Launch(self._sandbox, command, order.variables), 0
-        self._orders += 1
-        path = self._sandbox.folder / f"order-{self._orders}"
-        path.write_bytes(msgspec.json.encode(order))
+            self._launch, self._requests = Launch(self._sandbox, command, request.variables), 0
+        self._requests += 1
+        path = self._sandbox.folder / f"order-{self._requests}"
+        path.write_bytes(msgspec.json.encode(request))
         path.rename(path.with_suffix(".json"))
         outcome = self._wait_for_result(self._launch)
-        self._has_read_in_trainer |= order.reads_in_trainer
+        self._has_read_in_trainer |= request.reads_in_trainer
         self._drawn_now = max([self._drawn_now, *(each.drawn_batches for each in outcome.answers)])
         # Describing the job draws no batch, so even a stream's launch can go on.
-        if outcome.status != "done" or not (
-            outcome.answers[0].can_switch or order.kind == "shared"
-        ):
+        is_done = outcome.status == "done"
+        can_go_on = is_done and (outcome.answers[0].can_switch or request.kind == "shared")
+        if not can_go_on:
             self._end_launch()
-        if outcome.status in ("ended", "failed") and self._orders > 1:
-            return self.carry_out(order)  # the orders before it may have used the job up
+        if outcome.status in ("ended", "failed") and self._requests > 1:
+            return self.carry_out(request)  # the requests before it may have used the job up
         return outcome
 
     def _wait_for_result(self, launch: Launch) -> TrialResult:
-        answers: list[RankResult] = []
+        results: list[RankResult] = []
         load: OthersLoad | None = None
         moved_s = stepped_s = time.monotonic()
         while True:
             time.sleep(POLL_S)
             self._on_poll()
             ending = launch.ending()
-            earlier, answers = answers, self._answers()
+            earlier, results = results, self._read_results()
             now_s = time.monotonic()
-            if answers != earlier:
+            if results != earlier:
                 moved_s = now_s
-            if [len(each.steps) for each in answers] != [len(each.steps) for each in earlier]:
+            if [len(each.steps) for each in results] != [len(each.steps) for each in earlier]:
                 stepped_s = now_s
-            stepping = any(len(answer.steps) > 1 for answer in answers)
-            load = load or (OthersLoad(launch.processes) if stepping else None)
-            if sum(answer.done for answer in answers) >= self._ranks:
+            stepping = any(len(result.steps) > 1 for result in results)
+            if stepping and load is None:
+                load = OthersLoad(launch.processes)
+            if sum(result.done for result in results) >= self._ranks:
                 return TrialResult(
                     status="done",
-                    answers=answers,
+                    answers=results,
                     other_programs_cores=load.others_cores() if load else None,
-                    worker_bytes=_largest_worker_bytes(answers),
+                    worker_bytes=_largest_worker_bytes(results),
                 )
             if ending:
-                return replace(ending, answers=answers) if ending.status == "ended" else ending
+                return replace(ending, answers=results) if ending.status == "ended" else ending
             # The first step of a launch may compile the model; its first batch has no such excuse.
-            awaits_batch = any(answer.first_wait_s is None for answer in answers)
-            is_under_way = self._orders > 1 or stepping or awaits_batch
+            awaits_batch = any(result.first_wait_s is None for result in results)
+            is_under_way = self._requests > 1 or stepping or awaits_batch
             limit_s = self._patience.running_s if is_under_way else self._patience.starting_s
             if now_s > moved_s + limit_s:
                 return TrialResult(status="hung", detail=f"It made no batch for {limit_s:.0f} s.")
             if now_s > stepped_s + _LONGEST_DETOUR * limit_s:
-                return TrialResult(
-                    status="ended", answers=answers, detail="The job left this loader."
-                )
+                detail = "The job left this loader."
+                return TrialResult(status="ended", answers=results, detail=detail)
 
-    def _answers(self) -> list[RankResult]:
-        paths = sorted(self._sandbox.folder.glob(f"answer-{self._orders}-*.json"))
+    def _read_results(self) -> list[RankResult]:
+        paths = sorted(self._sandbox.folder.glob(f"answer-{self._requests}-*.json"))
         contents = [self._sandbox.with_real_paths(path.read_bytes()) for path in paths]
         return [msgspec.json.decode(content, type=RankResult) for content in contents]
 
@@ -130,9 +130,9 @@ class Session:
         self._has_read_in_trainer = False
 
 
-def _largest_worker_bytes(answers: list[RankResult]) -> int | None:
+def _largest_worker_bytes(results: list[RankResult]) -> int | None:
     sizes = []
-    for pid in answers[0].worker_pids[:2]:
+    for pid in results[0].worker_pids[:2]:
         with suppress(psutil.Error):
             sizes.append(psutil.Process(pid).memory_full_info().uss)
     return max(sizes, default=None)
