@@ -15,8 +15,11 @@ from . import sources
 _MAX_EVICTED_BYTES = 2_000_000_000
 
 
-def compare(loader: Any, feed: sources.BatchSource | None, order: dict[str, Any]) -> dict[str, Any]:
-    indices = (feed or sources.BatchSource(loader, 0)).take(order["timed"] + 1)
+def compare(
+    loader: Any, batch_source: sources.BatchSource | None, request: dict[str, Any]
+) -> dict[str, Any]:
+    """Returns a batch's cost with the page cache warm, and cold if that read more from disk."""
+    indices = (batch_source or sources.BatchSource(loader, 0)).take(request["timed"] + 1)
     settings = {
         "num_workers": min(loader.num_workers, 1),
         "persistent_workers": False,

@@ -19,11 +19,9 @@ def find_own(*holders: Any) -> None:
     if numpy_random := sys.modules.get("numpy.random"):
         kinds += [numpy_random.Generator, numpy_random.RandomState]
     known = set(map(id, own))
-    own.extend(
-        {
-            id(e): e for e in shared.reachable(holders) if type(e) in kinds and id(e) not in known
-        }.values()
-    )
+    reachable = shared.reachable(holders)
+    found = {id(each): each for each in reachable if type(each) in kinds and id(each) not in known}
+    own.extend(found.values())
 
 
 def own_states() -> list[int]:

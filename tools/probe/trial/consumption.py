@@ -71,7 +71,7 @@ def tensors_in(value: Any, name: str = "", depth: int = _MAX_DEPTH) -> Iterator[
 
 class Consumption:
     def __init__(self, thread: Any) -> None:
-        """Nothing is watched while `thread.is_aside` is set."""
+        # Nothing is watched while `thread.is_aside` is set.
         self._thread = thread
         self._trainer = get_ident()
         self._is_in_model = False
@@ -116,9 +116,8 @@ class Consumption:
                 uses += node.metadata.pop(_NODE_KEY, ())
                 waiting += [parent for parent, _ in node.next_functions]
         found, counts = [], Counter[str]()
-        for copy, path, meets in sorted(
-            uses, key=lambda use: (use.copy.number, not use[2], use[1])
-        ):
+        uses.sort(key=lambda use: (use.copy.number, not use.meets_weights, use.path))
+        for copy, path, meets in uses:
             if copy.value is not None:
                 counts[path] += 1
                 name = copy.name or f"an argument of {path}"
@@ -170,28 +169,31 @@ class Consumption:
     def _follow(self, call: str, operands: list[Any], outputs: list[Any]) -> None:
         """Passes on to a call's outputs what its operands were computed from."""
         origins = [self._origin(each) for each in operands]
-        meets = any(origin.follows_weights for origin in origins) or any(
-            each.grad_fn for each in outputs
-        )
+        follows_weights = any(origin.follows_weights for origin in origins)
+        meets = follows_weights or any(each.grad_fn for each in outputs)
         uses = []
         for operand, origin in zip(operands, origins):
             earlier = [use for use in origin.uses if use.copy.value is not None]
             is_frozen = isinstance(operand, torch.nn.Parameter)
-            if not (
-                origin.follows_weights or is_frozen or any(operand is each for each in outputs)
-            ):
+            is_output = any(operand is each for each in outputs)
+            if not (origin.follows_weights or is_frozen or is_output):
                 name = earlier[0].copy.name if earlier else None
                 if meets:
                     uses.append(Use(self._copy(operand, name), call, True))
                 elif earlier and outputs[0].numel() < operand.numel():
                     # What a model cuts from its input is still part of that input.
                     earlier.append(Use(self._copy(operand, name), "", False))
-            for use in earlier[: None if origin.follows_weights else _MAX_INPUTS_OF_A_TENSOR]:
+            if origin.follows_weights:
+                uses += earlier
+                continue
+            for use in earlier[:_MAX_INPUTS_OF_A_TENSOR]:
                 path = str(zlib.crc32(f"{use.path} {call}".encode()))
-                uses.append(use if origin.follows_weights else use._replace(path=path))
+                uses.append(use._replace(path=path))
         self._has_met_weights |= meets and bool(uses)
         uses = list({use.copy: use for use in reversed(uses)}.values())[::-1]
-        for output in outputs if meets or uses else ():
+        if not (meets or uses):
+            return
+        for output in outputs:
             if output.grad_fn is None:
                 self._origins[output] = _Origin(meets, uses)
             elif uses:

@@ -39,15 +39,14 @@ def fingerprint(tensor: Any, samples: int, pictures: IO[bytes]) -> dict[str, Any
         rows = chunk.double()
         digests += [zlib.crc32(bytes_of(row)) for row in rows]
         sketches += _sketches(_tamed(rows))
+    has_one_per_sample = has_rows and len(value) == samples
     return {
         "shape": list(value.shape),
         "is_float": value.is_floating_point(),
         "item_bytes": value.element_size(),
         "digests": digests,
         "sketches": base64.b64encode(sketches).decode(),
-        "picture": _keep_thumbnails(value, pictures)
-        if has_rows and len(value) == samples
-        else None,
+        "picture": _keep_thumbnails(value, pictures) if has_one_per_sample else None,
     }
 
 
@@ -61,7 +60,10 @@ def _tamed(rows: Any) -> Any:
 
 
 def _sketches(rows: Any) -> bytes:
-    """Two rows' projections differ by about as much as the rows do, so rounding can be told."""
+    """Returns a few figures and random projections of each row.
+
+    Two rows' projections differ by about as much as the rows do, so rounding can be told.
+    """
     torch = sys.modules["torch"]
     roughness = rows.diff(dim=1).abs().sum(1) / rows.shape[1]
     figures = [rows.norm(dim=1), rows.mean(1), rows.amin(1), rows.amax(1), roughness]

@@ -27,6 +27,7 @@ _NO_READ = (
     rb"|GET .*\n(?i:upgrade):"
 )
 _HTTP_CLIENT = r"/(http/client\.py|urllib3/|httpcore\d*/|aiohttp/|aiohappyeyeballs/)"
+_SOCKET_LAYERS = ("socket", "ssl", "asyncio")
 _TRANSFER_PROGRAMS = {
     "aws",
     "azcopy",
@@ -82,7 +83,10 @@ def _refuse(folder: str, kind: str, subject: str) -> NoReturn:
 
 
 def _can_write(path: str) -> bool:
-    """The canary opens only for a process that a daemon, such as Slurm's, started outside."""
+    """Returns whether the file opens for writing.
+
+    The canary opens only for a process that a daemon, such as Slurm's, started outside.
+    """
     try:
         os.close(os.open(path, os.O_WRONLY))
     except OSError:
@@ -116,7 +120,10 @@ class _Network:
             self._vouch_for_http(module.socket)
 
     def patch_asyncio(self, module: ModuleType) -> None:
-        """From Python 3.12, writelines() sends by a call that is not checked."""
+        """Sends writelines() through write().
+
+        From Python 3.12, writelines() sends by a call that is not checked.
+        """
         transport = module._SelectorSocketTransport
         transport.writelines = lambda sender, parts: sender.write(b"".join(parts))
 
@@ -124,7 +131,10 @@ class _Network:
         _before(module.Popen, "_execute_child", lambda _, words, *__: self.check_program(words))
 
     def check_program(self, words: Any) -> None:
-        """These can finish an upload before anyone sees their connection."""
+        """Ends the launch if the command names a program that transfers files.
+
+        These can finish an upload before anyone sees their connection.
+        """
         text = " ".join(map(str, words)) if isinstance(words, (list, tuple)) else str(words)
         if programs := _TRANSFER_PROGRAMS.intersection(map(os.path.basename, text.split())):
             _refuse(self._folder, "program", min(programs))
@@ -135,9 +145,7 @@ class _Network:
 
         def vouched(connection: Any, address: Any) -> Any:
             frame: Any = sys._getframe(1)
-            while frame and frame.f_globals.get("__name__", "").startswith(
-                ("socket", "ssl", "asyncio")
-            ):
+            while frame and frame.f_globals.get("__name__", "").startswith(_SOCKET_LAYERS):
                 frame = frame.f_back
             if not (frame and re.search(_HTTP_CLIENT, frame.f_code.co_filename)):
                 return connect(connection, address)

@@ -53,11 +53,18 @@ class _EqualSeeds:
         chance.seed_all()
 
 
-def read(loader: Any, feed: sources.BatchSource | None, order: dict[str, Any]) -> dict[str, Any]:
-    """`again` repeats `tried` with new workers: for a stream, with all of them seeded alike."""
+def read(
+    loader: Any, batch_source: sources.BatchSource | None, request: dict[str, Any]
+) -> dict[str, Any]:
+    """Returns three readings of the samples: `tried`, `again` and `reference`.
+
+    `again` repeats `tried` with new workers: for a stream, with all of them seeded alike.
+    """
     is_stream = isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset)
-    indices = None if is_stream else _indices(loader, feed or sources.BatchSource(loader, 0), order)
-    workers = order["settings"].get("num_workers", loader.num_workers)
+    indices = None
+    if not is_stream:
+        indices = _indices(loader, batch_source or sources.BatchSource(loader, 0), request)
+    workers = request["settings"].get("num_workers", loader.num_workers)
     readings = {
         "tried": (workers, indices, False),
         "again": (workers, indices, is_stream),
@@ -66,17 +73,17 @@ def read(loader: Any, feed: sources.BatchSource | None, order: dict[str, Any]) -
     }
     # Reading in this process may open files, which workers forked later would inherit.
     in_turn = sorted(readings, key=lambda name: -readings[name][0])
-    return {name: _read(loader, *readings[name], order["seconds"]) for name in in_turn}
+    return {name: _read(loader, *readings[name], request["seconds"]) for name in in_turn}
 
 
-def _indices(loader: Any, feed: sources.BatchSource, order: dict[str, Any]) -> list[Any]:
+def _indices(loader: Any, batch_source: sources.BatchSource, request: dict[str, Any]) -> list[Any]:
     if loader.batch_sampler is None:
-        return feed.take(order["timed"])
+        return batch_source.take(request["timed"])
     found: dict[str, Any] = {}
-    for _ in range(order["timed"]):
-        if len(found) < order["timed"]:
-            found.update((ascii(index), index) for batch in feed.take(1) for index in batch)
-    return [[index] for index in found.values()][: order["timed"]]
+    for _ in range(request["timed"]):
+        if len(found) < request["timed"]:
+            found.update((ascii(index), index) for batch in batch_source.take(1) for index in batch)
+    return [[index] for index in found.values()][: request["timed"]]
 
 
 def _read(
@@ -120,7 +127,10 @@ class _Endless:
 
 
 class _Handle:
-    """Forked workers share its offset with this process, so their reads move it here too."""
+    """A file that is open for reading.
+
+    Forked workers share its offset with this process, so their reads move it here too.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self.path = os.path.realpath(f"/dev/fd/{descriptor}")
@@ -172,7 +182,10 @@ def _is_array(value: Any) -> bool:
 
 
 def _digest(value: Any) -> str:
-    """Of all of the value, as a race may spoil only a few bytes. "?" where that can't be had."""
+    """Returns a digest of the value, or "?" if its content cannot be had.
+
+    It covers all of the value, as a race may spoil only a few bytes.
+    """
     if _is_array(value):
         content = bytes_of(value.detach().cpu().to_dense())
     elif hasattr(value, "tobytes"):

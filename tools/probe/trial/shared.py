@@ -25,7 +25,10 @@ _CONSTANTS = (str, bytes, numbers.Number, type(None), range, frozenset, enum.Enu
 
 
 def describe(loader: Any, *_: Any) -> dict[str, Any]:
-    """Called on the training thread, in the middle of the job's loop."""
+    """Returns what the loader's workers get a copy of, and the job's names for it.
+
+    It is called on the training thread, in the middle of the job's loop.
+    """
     frames = [sys._getframe()]
     while frames[-1].f_back:
         frames.append(frames[-1].f_back)
@@ -112,9 +115,8 @@ def _parts(value: Any) -> list[tuple[str, Any]]:
         return parts + [(name, value.__globals__[name]) for name in names]
     parts = []
     if issubclass(kind, dict):
-        parts = [
-            (k if isinstance(k, str) else "", v) for k, v in islice(dict.items(value), _MAX_ITEMS)
-        ]
+        items = islice(dict.items(value), _MAX_ITEMS)
+        parts = [(key if isinstance(key, str) else "", item) for key, item in items]
     elif issubclass(kind, (list, tuple, set, deque)):
         parts = [("", item) for item in islice(value, _MAX_ITEMS)]
     elif issubclass(kind, MethodType):
@@ -126,9 +128,8 @@ def _parts(value: Any) -> list[tuple[str, Any]]:
     elif _is_users(kind):
         parts = [(name, getattr(value, name, None)) for name in vars(kind).get("__slots__", ())]
     attributes = vars(value) if kind.__dictoffset__ else {}
-    parts += [
-        item for item in list(attributes.items()) if item[0] not in ("__init__", "__builtins__")
-    ]
+    skipped = ("__init__", "__builtins__")
+    parts += [(name, each) for name, each in list(attributes.items()) if name not in skipped]
     return parts + [("", owner) for owner in kind.__mro__ if _is_users(owner)]
 
 
@@ -151,7 +152,7 @@ def _loaded(code: CodeType, operation: str) -> set[str]:
 
 
 def _is_users(value: Any, wanted: type = object) -> bool:
-    """Whether it is a module, class, function or code object from the user's own files."""
+    """Returns whether it is a module, class, function or code object from the user's own files."""
     kind = type(value)
     if issubclass(kind, type):
         return wanted is object and _is_users(sys.modules.get(value.__module__))
@@ -160,10 +161,9 @@ def _is_users(value: Any, wanted: type = object) -> bool:
         path = object.__getattribute__(value, "__dict__").get("__file__")
     elif issubclass(kind, (FunctionType, CodeType)):
         path = getattr(value, "__code__", value).co_filename
-    is_source = issubclass(kind, wanted) and isinstance(path, str) and os.path.isabs(path)
-    return (
-        is_source and stacks.is_users(str(path)) and not str(path).startswith(stacks.PROBE_FOLDER)
-    )
+    if not (issubclass(kind, wanted) and isinstance(path, str) and os.path.isabs(path)):
+        return False
+    return stacks.is_users(str(path)) and not str(path).startswith(stacks.PROBE_FOLDER)
 
 
 def _is_constant(value: Any) -> bool:
@@ -182,7 +182,10 @@ def _can_change(value: Any) -> bool:
 
 
 def _identity(value: Any) -> int:
-    """Views of one array, or a tensor and the array that it wraps, are one thing."""
+    """Returns a number that is equal for values that are one thing.
+
+    Views of one array are one thing, as are a tensor and the array that it wraps.
+    """
     if type(value) is sys.modules["torch"].Tensor and not value.is_sparse:
         return int(value.untyped_storage().data_ptr()) or id(value)
     array = getattr(sys.modules.get("numpy"), "ndarray", ())

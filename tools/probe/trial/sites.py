@@ -30,7 +30,10 @@ _PLAIN = (str, bytes, numbers.Number, type(None), os.PathLike)
 
 
 def install(folder: str, names: list[list[list[str]]], is_on: Callable[[], bool]) -> None:
-    """`names` has each site's variables: those that it reads, and those that it sets."""
+    """Defines the builtin that the rewritten source calls at each site.
+
+    `names` has each site's variables: those that it reads, and those that it sets.
+    """
     watches: dict[int, _Watch] = {}
 
     def visit(number: int) -> _Visit:
@@ -75,10 +78,10 @@ class _Watch:
                 "share": min(site.seconds / self.now_s(), 1),
                 "mean_s": site.seconds / site.calls,
                 "blocked_share": site.blocked_s / (site.detailed_s or 1),
-                **{
-                    key: vars(site)[key]
-                    for key in ("draws", "is_edited_later", "inputs", "outputs")
-                },
+                "draws": site.draws,
+                "is_edited_later": site.is_edited_later,
+                "inputs": site.inputs,
+                "outputs": site.outputs,
             }
             for number, site in enumerate(self.sites)
             if site.calls
@@ -186,9 +189,8 @@ def _is_plain(value: Any) -> bool:
 def _items(value: Any) -> list[Any]:
     if not isinstance(value, (tuple, list, dict, set)):
         return []
-    return list(
-        itertools.islice(value.values() if isinstance(value, dict) else value, _SAMPLED_ITEMS)
-    )
+    items = value.values() if isinstance(value, dict) else value
+    return list(itertools.islice(items, _SAMPLED_ITEMS))
 
 
 def _digest(value: Any, depth: int = 3) -> int:

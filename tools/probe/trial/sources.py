@@ -30,7 +30,7 @@ def apply_settings(loader: Any, settings: dict[str, Any]) -> None:
 
 
 def copy_of(loader: Any, settings: dict[str, Any], indices: Iterable[Any] | None = None) -> Any:
-    """A plain DataLoader over the same data set. `indices` takes the place of its sampler."""
+    """Returns a plain DataLoader over the same data set, with `indices` as its sampler if given."""
     twin = object.__new__(sys.modules["torch.utils.data"].DataLoader)
     vars(twin).update(vars(loader), _iterator=None)
     if indices is not None:
@@ -86,11 +86,13 @@ class BatchSource:
                 yield indices
 
 
-def feed_for(
+def batch_source_for(
     loader: Any, iterate: Any, earlier: BatchSource | None, skipped: int
 ) -> BatchSource | None:
-    """None for a loader that cannot be resumed under other settings: a stream, one of unknown
-    length, or torchdata's, which keeps state of its own."""
+    """Returns the loader's BatchSource, or None if it cannot be resumed under other settings.
+
+    A stream cannot, nor a loader of unknown length, nor torchdata's, which keeps state of its own.
+    """
     data, length = sys.modules["torch.utils.data"], batches_in_pass(loader)
     is_plain = iterate.__module__ == data.DataLoader.__module__
     if not (is_plain and length) or isinstance(loader.dataset, data.IterableDataset):
@@ -114,7 +116,10 @@ def size_bytes(batch: Any) -> int | None:
 
 
 def _keep(batch: Any) -> Callable[[], Any]:
-    """Copying large tensors would cost the step time, so only those that the job changed are."""
+    """Returns a function that gives the batch afresh.
+
+    Copying large tensors would cost the step time, so only those that the job changed are.
+    """
     torch = sys.modules["torch"]
     if torch.cuda.is_initialized():
         with contextlib.suppress(RuntimeError):  # a batch that is already on the device
@@ -135,7 +140,7 @@ def _keep(batch: Any) -> Callable[[], Any]:
 
 
 def _split(batch: Any) -> tuple[bytes, list[Any]]:
-    """The batch's containers, pickled, and its tensors and arrays."""
+    """Returns the batch's containers, pickled, and its tensors and arrays."""
     kinds = (sys.modules["torch"].Tensor, getattr(sys.modules.get("numpy"), "ndarray", ()))
     arrays: list[Any] = []
 

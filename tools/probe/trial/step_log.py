@@ -51,7 +51,10 @@ def install(folder: str, request: dict[str, Any]) -> None:
 
 
 def _note_loading(folder: str, files: list[str], event: str, args: tuple[Any, ...]) -> None:
-    """A module counts once it runs, as a job may read its own source only to keep a copy."""
+    """Leaves a note when a watched file is loaded.
+
+    A module counts once it runs, as a job may read its own source only to keep a copy.
+    """
     if event == "exec":
         path = getattr(args[0], "co_filename", "")
     elif event == "open" and isinstance(args[0], (str, os.PathLike)):

@@ -65,11 +65,11 @@ class _Step:
 
 
 class Stopwatch(Clock):
-    def __init__(self, order: dict[str, Any]) -> None:
+    def __init__(self, request: dict[str, Any]) -> None:
         super().__init__()
         self.steps: list[_Step] = []
         self.first_wait_s: float | None = None
-        self._order = order
+        self._request = request
         self._position = self._steady = 0
         self._pass_starts: list[int] = []
         self._is_in_step = False
@@ -97,7 +97,7 @@ class Stopwatch(Clock):
             return
         self.steps[-1].ended, self._is_in_step = self.now(), False
         # Work that was queued during warm-up would hide the first waits.
-        if self._position == self._order["skipped"] - 1 and not self._order["whole_passes"]:
+        if self._position == self._request["skipped"] - 1 and not self._request["whole_passes"]:
             self.drain()
 
     def begin_wait(self) -> None:
@@ -112,7 +112,8 @@ class Stopwatch(Clock):
         if counts:
             if not self._position and self.steps:
                 self._pass_starts.append(len(self.steps))
-            self._steady += self._position >= self._order["skipped"]
+            if self._position >= self._request["skipped"]:
+                self._steady += 1
             self.steps.append(_Step(self._position, self._waits))
             self._is_in_step = True
         self._waits = []
@@ -120,10 +121,10 @@ class Stopwatch(Clock):
 
     @property
     def has_enough(self) -> bool:
-        starts, wanted = self._pass_starts, self._order["timed"]
+        starts, wanted = self._pass_starts, self._request["timed"]
         if len(starts) > 1 and starts[-1] - starts[0] >= wanted:
             return True
-        return not self._order["whole_passes"] and self._steady >= wanted
+        return not self._request["whole_passes"] and self._steady >= wanted
 
     def as_json(self) -> dict[str, Any]:
         """Returns the times of what the device has finished."""

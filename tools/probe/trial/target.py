@@ -10,7 +10,10 @@ from .. import loaders, stacks
 
 
 class Target:
-    """One line may build several loaders, so the first that feeds a backward pass is kept."""
+    """The loader that is tried.
+
+    One line may build several loaders, so the first that feeds a backward pass is kept.
+    """
 
     def __init__(self, rules: dict[str, Any]) -> None:
         self.loader: Any = None
@@ -50,7 +53,10 @@ class Target:
 
 
 def _state(dataset: Any) -> dict[str, Any]:
-    """Enough to notice set_epoch(), or a new image size, on the data set or one that it wraps."""
+    """Returns a snapshot of the attributes of the data set, and of one that it wraps.
+
+    That is enough to notice set_epoch(), or a new image size.
+    """
     attributes = getattr(dataset, "__dict__", {})
     state = {
         name: value if isinstance(value, (int, float, str)) else id(value)
