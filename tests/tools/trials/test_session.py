@@ -116,7 +116,7 @@ def test_a_file_opened_on_first_use_is_not_handed_to_workers_by_an_earlier_trial
         caches = session.carry_out(TrialRequest(kind="caches", timed=2, reads_in_trainer=True))
 
         assert caches.answers[0].warm.wall_s > 0
-        assert check(session).status == "verified"
+        assert check(session)[:2] == ("verified", "")
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,8 @@ def seed_all(*parts: Any) -> None:
         torch.default_generator.manual_seed(seed)
         if torch.cuda._initialized and not torch.cuda._is_in_bad_fork():
             torch.cuda.manual_seed_all(seed)
-    if numpy_random := sys.modules.get("numpy.random"):
+    # NumPy loads its `random` on first use, which would leave that first draw unseeded.
+    if numpy_random := getattr(sys.modules.get("numpy"), "random", None):
         seed_numpy(numpy_random, seed)
 
 
