@@ -155,7 +155,7 @@ def awaited_feeders(rank: RankProfile) -> Feeders | None:
         each
         for each in rank.slowest_ledger.feeders
         if frames.issuperset(rank.trainer.resolve(each.waited_at))
-        or parts.share_the_gil(rank.trainer, each)
+        or parts.share_the_gil(rank.trainer, rank.slowest_ledger, each)
     ]
     return max(found, key=lambda each: each.seconds.get("awaited", 0), default=None)
 

@@ -115,7 +115,7 @@ def split_phases(
     for samples in seen.values() if while_idle else ():
         samples[:] = [each._replace(seconds=each.seconds * each.idle_share) for each in samples]
     phases: dict[str, Parts] = {}
-    loses_gil = any(share_the_gil(trainer, feeders) for feeders in ledger.feeders)
+    loses_gil = any(share_the_gil(trainer, ledger, feeders) for feeders in ledger.feeders)
     for phase, seconds in ledger.seconds.items():
         parts = phases[phase] = defaultdict(Tally)
         for kind, sample in namer.name(phase, seen[phase]):
@@ -131,7 +131,7 @@ def split_phases(
     return phases
 
 
-def share_the_gil(trainer: TrainerRecord, feeders: Feeders) -> bool:
+def share_the_gil(trainer: TrainerRecord, ledger: Ledger, feeders: Feeders) -> bool:
     """Returns whether the threads keep one core busy between them, and queue for their turns."""
     running_s = queueing_s = 0.0
     for sample in (sample for pool in feeders.pools for sample in pool.samples):
@@ -139,7 +139,13 @@ def share_the_gil(trainer: TrainerRecord, feeders: Feeders) -> bool:
         if not is_idle(stack, sample.is_locked):
             running_s += sample.running_s
             queueing_s += sample.locked_s * (blocked_kind(stack, True) != "inner_lock")
-    return min(running_s, queueing_s) > GIL_CORES * sum(feeders.seconds.values())
+    wall_s = sum(feeders.seconds.values())
+    # A thread that waits for the GIL keeps waking to ask for it, and so often reads as running.
+    if queueing_s:
+        ready_s = sum(pool.cpu_s + pool.queued_s for pool in feeders.pools)
+        ready_cores = max(ready_s / (sum(ledger.seconds.values()) or 1), 1)
+        queueing_s += max(running_s - ready_cores * wall_s, 0)
+    return min(running_s, queueing_s) > GIL_CORES * wall_s
 
 
 def usual_kind(phase: str) -> Kind:

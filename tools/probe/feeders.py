@@ -101,7 +101,7 @@ class Waits:
         elif state == stacks.LOCKED:  # perhaps at the GIL, which its feeders may keep
             for site in links.linked_sites()[-_MAX_SITES:]:
                 if site in self._feeders or self._begin_following(site, raw_stack):
-                    self._samples_left[site] = self._samples_left.get(site) or 1
+                    self._samples_left[site] = _SAMPLES_AFTER_WAIT
         for site, left in self._samples_left.items():
             if left:
                 self._samples_left[site] = left - 1

@@ -38,6 +38,10 @@ def follow_threads() -> None:
     _follow_conditions()
     if loops := sys.modules.get("asyncio.base_events"):
         _follow_event_loops(loops)
+    if futures := sys.modules.get("concurrent.futures._base"):
+        _follow_hand_over(futures.Future, "result", "_condition")
+    if queues := sys.modules.get("queue"):
+        _follow_hand_over(queues.Queue, "get", "not_empty")
 
 
 @functools.cache  # once
@@ -49,6 +53,12 @@ def _follow_conditions() -> None:
 @functools.cache  # once
 def _follow_event_loops(module: Any) -> None:
     around(module.BaseEventLoop, "call_soon_threadsafe", _note_loop_waker)
+
+
+@functools.cache  # once for each
+def _follow_hand_over(owner: type, method: str, condition: str) -> None:
+    """Link a taker that never waits, as one whose feeders keep the GIL finds all ready."""
+    around(owner, method, lambda taken, *_: getattr(taken, condition), _note_woken, unless=muted)
 
 
 def _note_waker(condition: Any, *_: Any) -> None:

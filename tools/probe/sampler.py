@@ -62,6 +62,15 @@ class ThreadClocks:
 
     def mark(self) -> None:
         self._mark = (perf_counter(), self.cpu_s())
+        self._marked_process_s = time.process_time()
+
+    def was_passed_over(self) -> bool:
+        """Return whether other threads of the process ran since the mark, and hardly this one."""
+        marked_s, marked_cpu_s = self._mark
+        elapsed_s = perf_counter() - marked_s
+        own_s = (self.cpu_s() or 0) - (marked_cpu_s or 0)
+        others_s = time.process_time() - self._marked_process_s - own_s
+        return elapsed_s > 3 * _HAND_OVER_S and own_s < elapsed_s / 2 < others_s
 
     def state(self) -> int:
         """Return the thread's `sleep_state`. A busy one is spared /proc, which costs it the GIL."""
