@@ -8,12 +8,12 @@ with webdataset.ShardWriter("shard-%d.tar", maxcount=80, verbose=0) as writer:
         writer.write({"__key__": str(number), "cls": number})
 
 
-def features(sample):
+def read_features(sample):
     time.sleep(0.005)  # culprit
     return torch.full((8,), float(sample["cls"]))
 
 
-shards = webdataset.WebDataset("shard-{0..1}.tar", shardshuffle=False).decode().map(features)
+shards = webdataset.WebDataset("shard-{0..1}.tar", shardshuffle=False).decode().map(read_features)
 model = torch.nn.Linear(8, 1)
 for batch in webdataset.WebLoader(shards, batch_size=4, num_workers=2):  # loader
     model(batch).sum().backward()
