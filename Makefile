@@ -5,7 +5,7 @@ INSTALL := python -m pip install --constraint constraints.txt --editable
 PYTEST := pytest -q -r fER
 EVAL := XDG_DATA_HOME=$(CURDIR)/build/eval $(BIN)/stoker eval
 
-.PHONY: bytecode run test test-long test-large test-gpu eval lint bench schema
+.PHONY: bytecode run test test-long test-large test-thorough test-gpu eval lint bench schema
 
 # Last on PATH, so that a job's `python` is the user's own wherever there is one.
 run: .venv/.run
@@ -20,13 +20,17 @@ test: .venv/.dev bytecode
 	$(BIN)/$(PYTEST) -m 'alone and not long'
 
 test-long: .venv/.dev bytecode
-	$(BIN)/$(PYTEST) -n 2 -m 'long and not (alone or sleeps)'
+	$(BIN)/$(PYTEST) -n 2 -m 'long and not (alone or sleeps or thorough)'
 	$(BIN)/$(PYTEST) -n 3 -m sleeps
-	$(BIN)/$(PYTEST) -m 'long and alone'
+	$(BIN)/$(PYTEST) -m 'long and alone and not thorough'
 
 # DALI and TensorFlow take gigabytes, so they and their tests have an environment of their own.
 test-large: .venv-large/.ready bytecode
-	.venv-large/bin/$(PYTEST) tests/large
+	.venv-large/bin/$(PYTEST) -m 'not (gpu or thorough)' tests/large
+
+test-thorough: .venv/.dev .venv-large/.ready bytecode
+	$(BIN)/$(PYTEST) -m thorough
+	.venv-large/bin/$(PYTEST) -m thorough tests/large
 
 # GPU machines bring their own CUDA build of torch, so this uses the Python at hand.
 test-gpu: .links

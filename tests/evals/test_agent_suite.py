@@ -177,6 +177,7 @@ def edit(*pairs):
 
 @pytest.mark.long
 @pytest.mark.alone
+@pytest.mark.thorough
 def test_a_model_learns_from_a_failed_proof_and_its_patch_is_scored(monkeypatch):
     [case] = [line for line in BUNDLED.read_text().splitlines() if "changed-in-place" in line]
     Path("cases.jsonl").write_text(case)

@@ -63,6 +63,7 @@ def test_generic_advice_really_repeats_the_streams_samples(tmp_path):
 
 @pytest.mark.long
 @pytest.mark.alone
+@pytest.mark.thorough
 def test_the_quick_case_is_tuned_patched_and_faster_unwatched():
     result = jobs.stoker("eval", "fixes", "--quick", "--json", "-")
     scores = jobs.read_report(result.stdout).scores

@@ -125,6 +125,7 @@ def fetching(folder, cause, fetch, calls):
 
 
 @pytest.mark.alone
+@pytest.mark.thorough
 def test_a_program_that_computes_is_not_storage(tmp_path):
     fetch = f"subprocess.run({HASHING_PROGRAM!r}, shell=True, capture_output=True)"
     report = fetching(tmp_path, "slow_transform", fetch, calls=None)
@@ -134,12 +135,14 @@ def test_a_program_that_computes_is_not_storage(tmp_path):
     assert not any(item.speedup for item in report.plan)
 
 
+@pytest.mark.thorough
 def test_a_program_that_waits_is_storage(tmp_path):
     report = fetching(tmp_path, "storage_latency", "subprocess.run(['sleep', '0.08'])", calls=None)
 
     assert "slow_transform" not in causes(report)
 
 
+@pytest.mark.thorough
 def test_calls_that_queue_for_a_lock_get_no_more_calls(tmp_path):
     report = fetching(tmp_path, "contention", "with lock:\n        time.sleep(0.07)", calls=4)
 
@@ -168,6 +171,7 @@ for batch in {stage}.with_options(options): step(batch)
     ],
     ids=["map", "interleave"],
 )
+@pytest.mark.thorough
 def test_the_plan_for_slow_reads_gains_what_it_predicts(stage, written, read_s, tmp_path):
     def with_settings(settings, steps):
         job = OVERLAPPED.format(settings=settings, stage=stage, read_s=read_s)
@@ -196,6 +200,7 @@ def test_reading_ahead_in_a_graph_and_slow_validation_are_no_wait(tmp_path):
     assert [loader.role for loader in report.loaders] == ["training", "other"]
 
 
+@pytest.mark.thorough
 def test_an_epoch_inside_one_graph_is_unknown(tmp_path):
     report = watch(
         tmp_path,
@@ -248,6 +253,7 @@ def test_results_graphs_and_output_do_not_change(tmp_path):
         assert watched.stderr.count(sign) == plain.stderr.count(sign)
 
 
+@pytest.mark.thorough
 def test_a_hang_is_found_in_the_pipelines_own_code(tmp_path):
     report = watch(
         tmp_path,
@@ -264,6 +270,7 @@ def test_a_hang_is_found_in_the_pipelines_own_code(tmp_path):
 
 
 @pytest.mark.alone
+@pytest.mark.thorough
 def test_torch_fed_by_tf_data(tmp_path):
     report = watch(
         tmp_path,
@@ -278,13 +285,15 @@ def test_torch_fed_by_tf_data(tmp_path):
     assert "backward" in [part.name for part in report.breakdown]
 
 
-def test_tune_says_that_it_tunes_only_dataloaders(tmp_path):
+@pytest.mark.thorough
+def test_tune_says_that_it_tunes_only_pytorch_jobs(tmp_path):
     script = write(tmp_path, "for batch in batches(-1, 0.06): step(batch)")
     result = stoker("tune", "--isolation", "none", "--", sys.executable, script, cwd=tmp_path)
     assert result.returncode == 1
-    assert "tunes only PyTorch DataLoaders" in " ".join(result.stderr.split())
+    assert "tunes only PyTorch jobs" in " ".join(result.stderr.split())
 
 
+@pytest.mark.thorough
 def test_the_service_and_its_sharding(tmp_path):
     script = write(
         tmp_path,

@@ -58,6 +58,7 @@ def test_an_item_is_judged_by_its_needs_and_not_by_its_words():
 
 
 @pytest.mark.long
+@pytest.mark.thorough
 async def test_tune_tries_no_workers_that_were_ruled_out(user, tmp_path):
     body = """
     for batch in DataLoader(Slow(9000, 0.01), batch_size=4):

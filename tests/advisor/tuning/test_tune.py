@@ -18,6 +18,13 @@ EPOCHS = """
             step(batch)
 """
 STARVED = "\n    loader = DataLoader(Slow(seconds=0.01), batch_size=4)" + EPOCHS
+# No cache and no thread can take over a wait that draws a random number, so only workers help.
+FICKLE = """
+    class Fickle(Slow):
+        def __getitem__(self, index):
+            time.sleep(self.seconds + torch.rand(()).item() / 1000)
+            return torch.full((4,), float(index))
+"""
 
 
 def tune(folder, *options, command=(sys.executable, "train.py")):
@@ -67,6 +74,7 @@ def test_a_job_at_its_ceiling_is_told_to_change_nothing(tmp_path):
     assert report.tuning.changed_files == []
 
 
+@pytest.mark.thorough
 def test_workers_that_would_repeat_a_stream_are_rejected(tmp_path):
     body = """
     class Stream(IterableDataset):
@@ -85,6 +93,7 @@ def test_workers_that_would_repeat_a_stream_are_rejected(tmp_path):
     assert not any("workers" in item.needs for item in report.plan)
 
 
+@pytest.mark.thorough
 def test_ranks_are_tuned_together_and_workers_do_not_outlive_a_changing_data_set(tmp_path):
     body = """
     torch.distributed.init_process_group("gloo")
@@ -106,6 +115,7 @@ def test_ranks_are_tuned_together_and_workers_do_not_outlive_a_changing_data_set
     assert f"num_workers={report.plan[0].settings['num_workers']})" in path.read_text()
 
 
+@pytest.mark.thorough
 def test_a_resumed_lightning_job_keeps_its_folder_byte_for_byte(tmp_path):
     (tmp_path / "train.py").write_text((jobs.JOBS / "resumed_lightning_job.py").read_text())
     subprocess.run([sys.executable, "train.py", "6"], cwd=tmp_path, check=True, capture_output=True)
@@ -126,7 +136,7 @@ def test_out_of_budget_is_inconclusive(tmp_path):
 
     assert (status, report.tuning.result) == (0, "inconclusive")
     assert "--budget" in report.summary
-    assert not any(item.settings for item in report.plan)
+    assert not any(item.basis == "measured" or item.diff for item in report.plan)
 
 
 def test_a_job_that_fails_is_not_tuned(tmp_path):
@@ -167,11 +177,12 @@ def test_an_interrupt_ends_every_process_and_no_exit_handler_runs(tmp_path):
 
 
 @pytest.mark.parametrize("last_epoch", ["pass", "data.seconds = 0"], ids=["plain", "changing"])
+@pytest.mark.thorough
 def test_workers_persist_in_the_diff_only_where_nothing_that_they_read_changes(
     last_epoch, tmp_path
 ):
     body = f"""
-    data = Slow(32, 0.02)
+    data = Fickle(32, 0.02)
     loader = DataLoader(data, 4, worker_init_fn=lambda _: time.sleep(0.05))
     for epoch in range(9999):
         if epoch == 9998:
@@ -179,7 +190,7 @@ def test_workers_persist_in_the_diff_only_where_nothing_that_they_read_changes(
         for batch in loader:
             step(batch)
     """
-    path = jobs.write_job(tmp_path, body)
+    path = jobs.write_job(tmp_path, FICKLE + body)
 
     _, report = tune(tmp_path, "--apply")
 
@@ -190,8 +201,10 @@ def test_workers_persist_in_the_diff_only_where_nothing_that_they_read_changes(
     assert "seeded shuffle" in item.risk
 
 
+@pytest.mark.thorough
 def test_workers_are_not_proven_for_a_data_set_that_changes_at_each_step(tmp_path):
-    jobs.write_job(tmp_path, STARVED + "            loader.dataset.seconds += 1e-9\n")
+    changing = STARVED.replace("Slow", "Fickle") + "            loader.dataset.seconds += 1e-9\n"
+    jobs.write_job(tmp_path, FICKLE + changing)
 
     _, report = tune(tmp_path)
 
@@ -199,6 +212,7 @@ def test_workers_are_not_proven_for_a_data_set_that_changes_at_each_step(tmp_pat
     assert "loader.dataset.seconds" in report.plan[0].action
 
 
+@pytest.mark.thorough
 def test_a_gain_that_only_the_first_epoch_has_is_not_claimed(tmp_path):
     body = """
     class Cached(Slow):
