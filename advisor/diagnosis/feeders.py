@@ -45,6 +45,7 @@ class FeederPool:
     seconds: dict[str, float]
     # Of the time that they were ready to run, the share without a CPU.
     queued_share: float = 0
+    # Their CPU time within the wall time that was sampled.
     cpu_s: float = 0
 
     @cached_property
@@ -182,7 +183,7 @@ def feeder_pools(rank: RankProfile, helpers: Sequence[HelperRecord]) -> list[Fee
             work_of(rank.trainer, pool.samples),
             feeders.seconds,
             _queued_share([pool]),
-            pool.cpu_s,
+            pool.cpu_s * min(sampled_s / (rank.seconds or 1), 1),
         )
         for pool in feeders.pools
     ]
