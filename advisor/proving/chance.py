@@ -41,6 +41,16 @@ def have_same_draws(baseline: LaunchLog, other: LaunchLog) -> bool:
     return other.draws.keys() <= baseline.draws.keys() and rates[1] >= rates[0] / 2
 
 
+def outruns(baseline: LaunchLog, other: LaunchLog) -> bool:
+    """Returns whether the other launch goes through the baseline's random numbers faster.
+
+    One that draws twice as many stays among the baseline's for half of the way. The draws of
+    several ranks have no common order.
+    """
+    places = [place for place, state in enumerate(baseline.draws) if state in other.draws]
+    return len(baseline.ranks) == 1 and max(places, default=0) > 1.5 * len(places) + 1
+
+
 def lost_randomness(baseline: LaunchLog, patched: LaunchLog) -> str | None:
     """Returns how the change has made the data less random, or otherwise shuffled, if it has."""
     old_jumps, new_jumps = _jump_shares(baseline), _jump_shares(patched)

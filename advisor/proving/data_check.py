@@ -75,7 +75,8 @@ class _Sides:
     def is_plain(self) -> bool:
         """Whether the first difference is neither of other draws nor of another order."""
         has_same_draws = chance.have_same_draws(self.baseline, self.patched)
-        return has_same_draws and self.has_same_workers and not self.may_be_reordered
+        keeps_pace = has_same_draws and not chance.outruns(self.baseline, self.patched)
+        return keeps_pace and self.has_same_workers and not self.may_be_reordered
 
     @property
     def has_same_workers(self) -> bool:
