@@ -181,8 +181,8 @@ class Trainer(Process):
             loader.sample_threads(seconds)
         sample[2] = self._state_at(raw_stack)
         ledger = self.timeline.current
-        is_fed_by_threads = ledger.hides_its_feeders and links.linked_sites()
-        if is_fed_by_threads and not sample[2] and self.clocks.was_passed_over():
+        may_lack_gil = not sample[2] and ledger.hides_its_feeders and links.linked_sites()
+        if may_lack_gil and self.clocks.was_passed_over():
             sample[2] = stacks.LOCKED  # it keeps waking to ask for the GIL, and so reads as running
         self._pace_samples(any(sample[2:]), ledger.share_outside_model > _LARGE_SHARE)
         links.muted[:] = [True] if ledger.steps and not ledger.hides_its_feeders else []
