@@ -36,7 +36,7 @@ def test_the_verdict_the_cause_the_line_and_the_rank(case, tmp_path):
         [own] = finished.timings
         # It also counts the probe's own work around each batch as waiting, which Stoker does not.
         error = max(0.05, PROBE_MS_A_STEP / own.step_ms)
-        if not report.loaders:
+        if case.workload == "slow_batch_code":
             error = 0.1  # with no loader to time, the share rests on a few hundred stack samples
         assert report.steps.input_wait_share == pytest.approx(own.wait_share, abs=error)
     if case.workload == "slow_transform":
