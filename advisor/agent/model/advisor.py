@@ -125,7 +125,7 @@ class ModelAdvisor:
             async for part in agent.astream(
                 {"messages": opening},
                 _thread(turn),
-                stream_mode=["messages", "updates"],
+                stream_mode=["messages", "updates", "custom"],
                 durability="sync",
                 version="v2",
             ):
@@ -134,6 +134,8 @@ class ModelAdvisor:
                     chunk = part["data"][0]
                     if isinstance(chunk, AIMessage) and chunk.text:
                         await turn.emit(ReplyText(str(chunk.text)))
+                elif part["type"] == "custom":
+                    await turn.emit(part["data"])
                 elif part["type"] == "updates" and (update := part["data"].get("model")):
                     reply = update["messages"][-1]
                     ending = reply.response_metadata

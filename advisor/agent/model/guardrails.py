@@ -101,10 +101,10 @@ class Guardrails(AgentMiddleware[Any, Any, Any]):
                 else:
                     raise
             else:
-                await self._warn_if_cut(sent, response)
+                self._warn_if_cut(sent, response)
                 return response
 
-    async def _warn_if_cut(self, request: ModelRequest[Any], response: ModelResponse[Any]) -> None:
+    def _warn_if_cut(self, request: ModelRequest[Any], response: ModelResponse[Any]) -> None:
         """Warns once a turn if the request, or what it added to the last, has too few tokens."""
         usage = getattr(response.result[-1], "usage_metadata", None)
         if not (self._may_cut and usage and (tokens := usage["input_tokens"])):
@@ -119,7 +119,8 @@ class Guardrails(AgentMiddleware[Any, Any, Any]):
             ]
         ):
             self._may_cut = False
-            await self._turn.emit(Notice(CONTEXT_CUT))
+            # By the stream, or it could overtake the reply's fragments and split the reply.
+            request.runtime.stream_writer(Notice(CONTEXT_CUT))
 
 
 def _chars_of(request: ModelRequest[Any]) -> int:

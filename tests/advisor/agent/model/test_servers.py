@@ -1,10 +1,11 @@
 """Each server is a loopback stand-in that enforces one rule from its provider's documentation."""
 
+import asyncio
 import json
 
 import pytest
 
-from stoker.advisor.agent.events import Notice, TurnFailed
+from stoker.advisor.agent.events import Notice, ReplyText, TurnFailed
 from stoker.advisor.agent.model.advisor import CUT_SHORT
 from stoker.advisor.agent.model.guardrails import CONTEXT_CUT, MAX_CALLS_A_ROUND
 from stoker.advisor.config import ModelSettings, config_path
@@ -113,3 +114,18 @@ async def test_a_server_that_cuts_the_context_is_noticed(user, endpoint, context
     endpoint.script = list(map(counting, [*replies, Reply("Done.")]))
     assert await user.say("why is it slow?") == "Done."
     assert user.events.count(Notice(CONTEXT_CUT)) == warnings
+
+
+async def test_that_warning_does_not_split_a_reply_which_a_slow_screen_still_draws(user, endpoint):
+    show = user.show
+
+    async def show_slowly(event):
+        await show(event)
+        await asyncio.sleep(0.1)
+
+    user.show = show_slowly
+    endpoint.script = [Reply("Use more workers.", tokens=(100, 5))]
+    await user.say("why is it slow?")
+
+    assert Notice(CONTEXT_CUT) in user.events
+    assert user.conversation.transcript.events_of(ReplyText) == [ReplyText("Use more workers.")]
