@@ -161,7 +161,7 @@ class Launcher:
             log = self.data(self.baseline, self._has_two_epochs)
         if log.step_count < _LEAST_STEPS:
             why = log.ending.detail if log.ending and not log.has_finished else ""
-            why = why or "A proof needs a PyTorch job that runs backward(), or reads a DataLoader."
+            why = why or "A proof needs torch's backward(), JAX's grad, or a DataLoader."
             raise Stopped(f"Too little training was seen: {log.step_count} steps. {why}")
         if not log.first_rank.steps[0].fields:
             raise Stopped("No data was seen to reach the loss, so there is nothing to compare.")

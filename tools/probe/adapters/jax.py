@@ -36,24 +36,25 @@ class JaxAdapter(LoaderAdapter):
             if hasattr(gradients, name):
                 around(gradients, name, _begin_gradient, step_events.end_backward)
         around(sys.modules["jax._src.compiler"], "compile_or_get_cached", _note_compiling)
-        _set_hook()
+        call_after_each(_after_call)
 
 
 ADAPTER = JaxAdapter()
 
 
-def _set_hook() -> None:
+def call_after_each(hook: Any) -> None:
+    """Have JAX call the hook after each compiled function, unless it has one already."""
     api = sys.modules["jax._src.api"]
     if hasattr(api, "_post_hook_state"):
         if api._post_hook_state.value is None:
-            api._post_hook_state.set_global(_after_call)
+            api._post_hook_state.set_global(hook)
     elif (state := api.jax_jit.global_state()).post_hook is None:
-        state.post_hook = _after_call
+        state.post_hook = hook
 
 
 def _note_compiling(*_: Any) -> None:
     step_events.note_tracing()
-    _set_hook()  # turning jax_debug_nans off clears it
+    call_after_each(_after_call)  # turning jax_debug_nans off clears it
 
 
 def _begin_gradient(*_: Any) -> Any:

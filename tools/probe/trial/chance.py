@@ -62,10 +62,11 @@ def seed_numpy(numpy_random: Any, seed: int) -> None:
 
 def states() -> set[int]:
     """Returns a digest of each generator's state."""
-    torch = sys.modules["torch"]
-    found: list[Any] = [random.getstate()[1], tuple(torch.get_rng_state()[:256].tolist())]
-    if torch.cuda._initialized and not torch.cuda._is_in_bad_fork():
-        found.append(tuple(torch.cuda.get_rng_state().tolist()))
+    found: list[Any] = [random.getstate()[1]]
+    if torch := sys.modules.get("torch"):
+        found.append(tuple(torch.get_rng_state()[:256].tolist()))
+        if torch.cuda._initialized and not torch.cuda._is_in_bad_fork():
+            found.append(tuple(torch.cuda.get_rng_state().tolist()))
     if numpy_random := sys.modules.get("numpy.random"):
         state = numpy_random.get_state(legacy=False)["state"]
         found.append((int(state["key"][0]), state["pos"]) if "key" in state else ())

@@ -7,19 +7,17 @@ node in the autograd graph. The backward pass then collects the copies that its 
 
 from __future__ import annotations
 
+import functools
 import itertools
-import sys
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
 from threading import get_ident
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .. import stacks
+from .arrays import arrays_in, users_name
 
 _NODE_KEY = "stoker"
 # Their other arguments are running statistics, which follow the weights.
@@ -27,7 +25,6 @@ _NORMALIZERS = ("batch_norm", "instance_norm", "SyncBatchNorm")
 _MOVES = ("to", "cuda", "pin_memory")
 _READS = ("tolist", "numpy", "item", "__array__")
 _MAX_INPUTS_OF_A_TENSOR = 4
-_MAX_DEPTH = 4
 
 
 class Copy:
@@ -55,18 +52,7 @@ class _Origin(NamedTuple):
     uses: list[Use]
 
 
-def tensors_in(value: Any, name: str = "", depth: int = _MAX_DEPTH) -> Iterator[tuple[str, Any]]:
-    """Yields the tensors in a value, each with the expression that reaches it from `name`."""
-    if issubclass(type(value), torch.Tensor):
-        yield name, value
-    elif depth and issubclass(type(value), (tuple, list)):
-        # The items of a long list are alike.
-        if len(value) < 16 or next(tensors_in(value[0], "", depth - 1), None):
-            for number, item in enumerate(value):
-                yield from tensors_in(item, f"{name}[{number}]", depth - 1)
-    elif depth and issubclass(type(value), Mapping) and len(value) < 256:
-        for key, item in list(value.items()):
-            yield from tensors_in(item, f"{name}[{key!r}]", depth - 1)
+tensors_in = functools.partial(arrays_in, torch.Tensor)
 
 
 class Consumption:
@@ -233,21 +219,7 @@ class Consumption:
         version = 0 if tensor.is_inference() else tensor._version
         known = self._copies.get(tensor)
         if known is None or known[0] != version:
-            name = _users_name(tensor) or fallback_name
+            name = users_name(torch.Tensor, tensor, tensor._base) or fallback_name
             known = self._copies[tensor] = version, Copy(tensor, name)
         copy: Copy = known[1]
         return copy
-
-
-def _users_name(tensor: Any) -> str | None:
-    """Returns a variable of the user's that holds the tensor, or the one that it is a view of."""
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        file = frame.f_code.co_filename
-        if stacks.is_users(file) and not file.startswith(stacks.PROBE_FOLDER):
-            for variable, value in list(frame.f_locals.items()):
-                for name, each in tensors_in(value, variable, 1):
-                    if each is tensor or each is tensor._base:
-                        return name
-        frame = frame.f_back
-    return None

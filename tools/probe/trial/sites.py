@@ -142,8 +142,10 @@ class _Visit:
     @contextlib.contextmanager
     def _uncounted(self, watch: _Watch) -> Any:
         began_s = perf_counter()
+        torch = sys.modules.get("torch")
+        unwatched = torch._C.DisableTorchFunction() if torch else contextlib.nullcontext()
         # A value can be anything, and must not break the job.
-        with sys.modules["torch"]._C.DisableTorchFunction(), contextlib.suppress(Exception):
+        with unwatched, contextlib.suppress(Exception):
             yield
         self._site.overhead_s += perf_counter() - began_s
         watch.overhead_s += perf_counter() - began_s

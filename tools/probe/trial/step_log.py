@@ -10,6 +10,7 @@ loaded-N           the Nth watched file was loaded
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import json
 import numbers
@@ -42,6 +43,7 @@ def install(folder: str, request: dict[str, Any]) -> None:
     patches: dict[str, Callable[[ModuleType], Any]] = {
         "numpy.random": lambda module: chance.seed_numpy(module, seed),
         "torch": lambda module: log.patch_torch(module, seed),
+        "jax": lambda _: log.patch_jax(),
     }
     when_imported(patches, lambda module: patches[module.__name__](module))
     if request["sites"]:
@@ -127,6 +129,18 @@ class StepLog:
             if self.request["step"] == "backward":
                 self._consumption.start()
 
+    def patch_jax(self) -> None:
+        if self.request["step"] == "backward":
+            # A torch job may import a JAX whose insides differ, and must still run.
+            with contextlib.suppress(ImportError, AttributeError):
+                from .jax_steps import JaxSteps
+
+                JaxSteps(self).start()
+
+    @property
+    def is_aside(self) -> bool:
+        return self._thread.is_aside
+
     @property
     def has_begun(self) -> bool:
         """Whether the job is past its set-up."""
@@ -160,7 +174,7 @@ class StepLog:
         self._batches += 1
         self._reseed("batch", self._batches)
         if self.request["step"] == "batch":
-            self._note_step(self._consumption.of_batch(batch) if self.request["compares"] else [])
+            self.note_step(self._consumption.of_batch(batch) if self.request["compares"] else [])
             return
         if self.request["sites"]:
             self._consumption.follow_batch(batch)
@@ -172,15 +186,17 @@ class StepLog:
         if loss.is_cuda:
             self._clock.device = loss.device
         if not self.request["compares"]:
-            return self._note_step([])
+            return self.note_step([])
         value = float(loss.detach().float().mean().nan_to_num())
         untouched = sorted(self._consumption.batch_fields - self._consumption.touched_fields)
-        return self._note_step(self._consumption.collect(losses), loss=value, untouched=untouched)
+        return self.note_step(self._consumption.collect(losses), loss=value, untouched=untouched)
 
-    def _note_step(self, tensors: list[tuple[Any, dict[str, Any]]], **more: Any) -> None:
+    def note_step(
+        self, tensors: list[tuple[Any, dict[str, Any]]], moment: Moment | None = None, **more: Any
+    ) -> None:
         self.steps += 1
         self._open_files()
-        samples = next((len(tensor) for tensor, _ in tensors if tensor.dim()), 0) or 1
+        samples = next((len(tensor) for tensor, _ in tensors if tensor.ndim), 0) or 1
         fields = [
             {**fingerprint(each, samples, self._pictures), **names} for each, names in tensors
         ]
@@ -188,7 +204,7 @@ class StepLog:
             self._note_draws()
             self._reseed("step", self.steps)
         more.update(batches=self._batches, world_size=self._rank_and_size()[1], fields=fields)
-        self._note("Step", self._clock.now(), **more)
+        self._note("Step", moment or self._clock.now(), **more)
 
     def _inject_settings(self, loader: Any) -> None:
         settings = dict(self.request["settings"])
@@ -232,8 +248,8 @@ class StepLog:
                 file.write("".join(f"{state}\n" for state in states))
 
     def _rank_and_size(self) -> tuple[int, int]:
-        group = self._torch.distributed
-        if group.is_available() and group.is_initialized():
+        group = sys.modules.get("torch.distributed")
+        if group and group.is_available() and group.is_initialized():
             return group.get_rank(), group.get_world_size()
         return int(os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or 0), 1
 
