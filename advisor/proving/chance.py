@@ -33,6 +33,7 @@ LEAST_BATCHES = 24
 _LEAST_MIXING_SHARE = 0.75
 _LINED_UP_SHARE = 0.8
 _GROUP_ROWS = 16
+_LEAST_POOL_SAMPLES = 100
 
 
 def have_same_draws(baseline: LaunchLog, other: LaunchLog) -> bool:
@@ -90,9 +91,13 @@ def _repeats_more(baseline: Counter, patched: Counter) -> bool:  # type: ignore[
     if not count:
         return False
     before, after = (1 - len(side) / side.total() for side in (baseline, patched))
-    share = (before + after) / 2
-    margin = (_SURE * (2 * share * (1 - share) * count) ** 0.5 + 3) / count
-    return bool(after - before > margin)
+    return _is_larger(after, before, count)
+
+
+def _is_larger(share: float, other_share: float, count: int) -> bool:
+    """Returns whether one share of that many is above another by more than chance explains."""
+    mean = (share + other_share) / 2
+    return bool((share - other_share) * count > _SURE * (2 * mean * (1 - mean) * count) ** 0.5 + 3)
 
 
 def first_fields(log: LaunchLog) -> list[Field]:
@@ -209,6 +214,36 @@ def mixes_as_well(before: Table, after: Table) -> bool:
     An order that was fixed is part of the data, so only a shuffle may give way to another.
     """
     return bool(before[0] > 0 and (after >= _LEAST_MIXING_SHARE * before).all())
+
+
+def draw_from_one_pool(logs: Sequence[LaunchLog], fields: Sequence[Field]) -> bool:
+    """Returns whether the change meets the baseline's samples as often as its other draws do.
+
+    That shows the same samples where each batch is drawn afresh, as from a replay buffer. The
+    field with the most values names a sample, and the other fields must come with it as before.
+    `logs` are the baseline, its other draws, and the change.
+    """
+    count = min(log.step_count for log in logs)
+    columns = [[column(log, field, count) for log in logs] for field in fields]
+    digests = [[[d for each in side for d in each.digests] for side in sides] for sides in columns]
+    if len({len(side) for sides in digests for side in sides}) != 1:
+        return False
+    base, *others = max(digests, key=lambda sides: len({*sides[0]} & {*sides[1]}))
+    if len({*base} & {*others[0]}) < _LEAST_POOL_SAMPLES:
+        return False
+    rows = {digest: row for row, digest in enumerate(base)}
+    met = [np.array([(rows[d], n) for n, d in enumerate(side) if d in rows]) for side in others]
+    if _is_larger(len(met[0]) / len(base), len(met[1]) / len(base), len(base)):
+        return False
+    for sides in columns:
+        table, *tables = (np.concatenate([sketches(each) for each in side]) for side in sides)
+        by_chance, changed = (
+            distances(table[pairs[:, 0]], other[pairs[:, 1]]).mean()
+            for pairs, other in zip(met, tables, strict=True)
+        )
+        if changed > 1.5 * by_chance + TOLERANCE * table[:, NORM].mean():
+            return False
+    return True
 
 
 class Draws:

@@ -236,7 +236,12 @@ def _against_chance(sides: _Sides, again: LaunchLog, change: Change) -> DataChec
         for each in random
         if each in changed and each not in anchors
     ]
-    return _judge_draws(sides, drawn, anchors, is_reordered)
+    knows_samples = (
+        bool(anchors)
+        or any(draws.tell_samples_apart for draws in drawn)
+        or chance.draw_from_one_pool((baseline, again, patched), [each.field for each in drawn])
+    )
+    return _judge_draws(sides, drawn, knows_samples, is_reordered)
 
 
 def _trouble_with_order(sides: _Sides, anchors: list[Field], change: Change) -> DataCheck | None:
@@ -254,7 +259,7 @@ def _trouble_with_order(sides: _Sides, anchors: list[Field], change: Change) -> 
 
 
 def _judge_draws(
-    sides: _Sides, drawn: list[chance.Draws], anchors: list[Field], is_reordered: bool
+    sides: _Sides, drawn: list[chance.Draws], knows_samples: bool, is_reordered: bool
 ) -> DataCheck:
     """Returns the verdict on the random fields that the change has altered."""
     for draws in drawn:
@@ -264,7 +269,7 @@ def _judge_draws(
         if not draws.are_alike:
             why = f"`{draws.field.name}` differs by more than the job's own random draws make it."
             return sides.conclude("different", reason=why)
-    if not (anchors or any(draws.tell_samples_apart for draws in drawn)):
+    if not knows_samples:
         return sides.conclude("unknown", reason=_ALL_RANDOM)
     if any(draws.batches < chance.LEAST_BATCHES for draws in drawn):
         return sides.conclude("unknown", reason=_TOO_FEW_BATCHES)

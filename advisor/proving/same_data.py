@@ -137,6 +137,7 @@ def describe(mismatch: Mismatch, baseline: LaunchLog, patched: LaunchLog) -> Dif
     if old and new and _have_same_shape(old, new):
         size = float(f"{size_of(old, new):.2g}")
         detail = _detail_of_values(old, rows, size)
+        detail += _note_of_rearranging(old, new, rows[0])
         detail += _note_of_repeat(new, rows[0], patched.ranks[rank].steps[:index])
         pictures = _pictures((baseline, patched), rank, (old, new), rows[0])
     else:
@@ -161,6 +162,13 @@ def _detail_of_values(field: Field, rows: list[int], size: float) -> str:
         f"{len(rows)} of {counted(len(field.digests), 'sample')} in `{field.name}` "
         f"{differ} by about {100 * size:.3g}% of its norm."
     )
+
+
+def _note_of_rearranging(old: Field, new: Field, row: int) -> str:
+    """Returns a sentence to add if the row holds its old values, as after a flip."""
+    before, after = (sketches(each)[row, [NORM, MEAN, LEAST, MOST]] for each in (old, new))
+    are_same = np.allclose(before, after, rtol=1e-12, atol=0)
+    return " It has the same values in other places." if are_same else ""
 
 
 def _note_of_repeat(field: Field, row: int, earlier_steps: list[Step]) -> str:

@@ -85,6 +85,7 @@ def test_a_right_change_keeps_the_data(edits, verdict, differs_by, augmented):
     [
         ([(".float() / 255", ".half().div(255).float()")], "by about 0.0"),
         ([RARE], "1 of 8 samples"),
+        ([("flip(-1)", "flip(-2)")], "the same values in other places"),
         ([RARE, WORKERS], "1 of 8 samples"),
         ([("index % 3 / 2", "1.0")], "batch['weight']"),
         ([CACHED], "It repeats a sample of step"),
@@ -110,6 +111,7 @@ def test_a_right_change_keeps_the_data(edits, verdict, differs_by, augmented):
     ids=[
         "float16",
         "one value that the model does not read",
+        "another flip",
         "that value under other draws",
         "weights",
         "a frozen augmentation",
@@ -169,6 +171,28 @@ def test_another_shuffle_is_told_from_a_worse_one_without_a_loader_or_a_module(t
 
     assert (other.verdict, other.differs_by) == ("equivalent", ["order"])
     assert worse.verdict in ("different", "unknown")
+
+
+REPLAY = """\
+import torch
+weights = torch.zeros(4, requires_grad=True)
+rows, targets = torch.randn(3000, 4), torch.randn(3000)
+for step in range(60):
+    chosen = torch.stack([torch.randint(3000, ()) for _ in range(32)])
+    (rows[chosen] @ weights - targets[chosen]).square().mean().backward()
+"""
+
+
+def test_samples_that_are_drawn_afresh_are_known_by_meeting_them_again(tmp_path_factory):
+    at_once = "torch.stack([torch.randint(3000, ()) for _ in range(32)])"
+    at_once = (at_once, "torch.rand(3000).argsort()[:32]")
+    with checker(tmp_path_factory, REPLAY) as check:
+        same = check(at_once)
+        rounded = check(at_once, ("rows[chosen]", "rows[chosen].half().float()"))
+        unpaired = check(at_once, ("targets[chosen]", "targets[chosen.flip(0)]"))
+
+    assert (same.verdict, same.differs_by) == ("equivalent", ["distribution"])
+    assert {rounded.verdict, unpaired.verdict} <= {"different", "unknown"}
 
 
 PAIRS = """\
