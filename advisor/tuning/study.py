@@ -50,6 +50,10 @@ class Site:
         return self.source.enclosing(self.node, cst.FunctionDef)
 
     @property
+    def line(self) -> int:
+        return self.source.line(self.node)
+
+    @property
     def result(self) -> Value | None:
         """The value, if the site is an expression."""
         return self.facts.outputs.get("")

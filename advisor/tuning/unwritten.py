@@ -28,10 +28,10 @@ def advice(study: Study) -> PlanItem | None:
     elif facts.blocked_share > 0.5:
         change = f"{seen}, mostly waiting. Make several such calls at once, or read a local copy."
         risk = "Results must stay in their order, and random draws must stay off the threads."
-    elif facts.draws:
+    elif facts.draws or _follows_a_draw(study, site):
         change = (
-            f"{seen} on a CPU, and draws random numbers, so it must not be cached. Do the same "
-            "work on whole arrays, or on the GPU."
+            f"{seen} on a CPU, and depends on random numbers, so it must not be cached. Do the "
+            "same work on whole arrays, or on the GPU."
         )
         risk = "Each sample must still get its own draws, from the same distribution."
     elif any(may_go_stale(study, each) for each in regions_at(study, site)):
@@ -49,6 +49,17 @@ def advice(study: Study) -> PlanItem | None:
             "That holds only if its inputs are not random, and the stored form loses no precision."
         )
     return PlanItem(action=f"{change} {_PROVE}", risk=risk, guides=["slow-transforms"])
+
+
+def _follows_a_draw(study: Study, site: Site) -> bool:
+    """Returns whether the site reads a variable that a draw in its function has made."""
+    random: set[str] = set()
+    near = [s for s in study.sites if s.source is site.source and s.function is site.function]
+    for each in sorted(near, key=lambda each: each.line):
+        is_random = each.facts.draws or not random.isdisjoint(each.facts.inputs)
+        if is_random and each.line < site.line:
+            random.update(each.facts.outputs)
+    return not random.isdisjoint(site.facts.inputs)
 
 
 def _guilty(study: Study) -> Site | None:

@@ -114,3 +114,20 @@ def test_a_loop_without_a_loader_prefetches_copies_and_drops_its_collections(stu
 
     assert found.verdict_of("+stream = prefetched(map(copy.deepcopy, batches()))") == "identical"
     assert found.verdict_of("-    gc.collect()") == "identical"
+
+
+JITTERED = f"""{HEAD}
+def jittered():
+    strength = random.random()
+    scale = 1 + strength
+    total = sum(scale * n for n in range(400_000))
+    return torch.full((2, 4), total)
+
+for step in range(999):
+    batch = jittered()
+    model(batch).sum().backward()
+"""
+
+
+def test_work_on_an_earlier_draw_is_not_to_be_stored(study):
+    assert "must not be cached" in study(source=JITTERED).advice.action
