@@ -140,7 +140,7 @@ def step_with_workers_s(pipeline: Pipeline, cores: Cores, workers: int) -> float
     return Costs(
         model_s=pipeline.rest_s,
         making_s=pipeline.fetch.unstarved_s,
-        serial_input_s=HAND_OVER_S,
+        serial_input_s=HAND_OVER_S + pipeline.stage_s("sampler"),
         locked_s=pipeline.serial_s,
         restart_s=pipeline.restarts_per_batch * pipeline.fetch.unstarved_s,
         workers=workers,
@@ -164,4 +164,5 @@ def step_without_workers_s(pipeline: Pipeline, cores: Cores) -> float:
         queued = trainer.cpu.queued_s / (trainer.cpu.queued_s + trainer.cpu.thread_s)
         queued *= max(1 - (cores.used_by_others or 0) / cores.for_job, 0)
     making_s = pipeline.fetch_s * (1 - sharing_s / (sampled_s or 1))
-    return Costs(model_s=pipeline.rest_s * (1 - queued), making_s=making_s).step_s
+    model_s, sampler_s = pipeline.rest_s * (1 - queued), pipeline.stage_s("sampler")
+    return Costs(model_s=model_s, making_s=making_s, serial_input_s=sampler_s).step_s

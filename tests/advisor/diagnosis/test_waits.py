@@ -2,7 +2,10 @@
 
 import pytest
 
+from stoker.advisor.diagnosis.profile import JobProfile
 from stoker.advisor.diagnosis.stages import is_at_lock, wait_in
+from stoker.advisor.diagnosis.step_model import step_with_workers_s, step_without_workers_s
+from stoker.advisor.report import saved
 from stoker.tools.evidence.stacks import Frame
 from support import jobs
 
@@ -207,3 +210,20 @@ def test_what_a_stack_waits_for(line, callees, wait):
 )
 def test_a_threads_lock_is_told_by_its_line(line, expected):
     assert is_at_lock((Frame("/job/train.py", 1, "read", True, line),)) == expected
+
+
+def test_no_worker_count_is_predicted_to_win_the_samplers_time(tmp_path):
+    body = """
+    def indices():
+        for index in range(160):
+            time.sleep(0.01)
+            yield index
+
+    for batch in DataLoader(Slow(seconds=0), 4, sampler=indices(), num_workers=1):
+        step(batch)
+    """
+    report = jobs.run_job(tmp_path, body).report
+    job = JobProfile(saved.read_evidence(saved.runs_folder() / report.id))
+
+    assert step_without_workers_s(job.pipeline, job.cores) > 0.035
+    assert step_with_workers_s(job.pipeline, job.cores, 4) > 0.035
