@@ -71,7 +71,7 @@ class Consumption:
     def start(self) -> None:
         """Watches every torch call of this thread from now on."""
         watch, call_module = self._watch, vars(torch.nn.Module)["_call_impl"]
-        apply = vars(torch.autograd.Function)["apply"].__func__
+        apply = vars(torch.autograd.Function)["apply"]  # a class method, native since torch 2.14
 
         class Watching(torch.overrides.TorchFunctionMode):
             def __torch_function__(
@@ -80,7 +80,7 @@ class Consumption:
                 return watch(getattr(function, "__name__", ""), function, args, kwargs or {})
 
         def apply_watched(cls: Any, *args: Any, **kwargs: Any) -> Any:
-            return watch(cls.__name__, apply.__get__(cls), args, kwargs)
+            return watch(cls.__name__, apply.__get__(None, cls), args, kwargs)
 
         def call_watched(module: Any, *args: Any, **kwargs: Any) -> Any:
             if self._is_in_model or not self._is_watching():
