@@ -54,7 +54,7 @@ _READERS = re.compile(
 )
 _NETWORK = re.compile(r"/(fsspec|botocore|s3transfer|urllib3?|requests|httpx|grpc|google/cloud)/")
 _READING_CALLS = re.compile(r"\b(open|read|pread|readinto|stat|listdir|fromfile)\(")
-_TRANSFORM_LIBRARIES = re.compile(r"/(transforms|albumentations|augmentation)/")
+_TRANSFORM_LIBRARIES = re.compile(r"/(transforms|albumentations|\w*augment\w*)(/|\.py$)")
 _CONTAINERS = ("Compose", "RandomApply", "RandomChoice", "OneOf", "Transform.")
 _PINNING = re.compile(r"/_utils/pin_memory\.py")
 _SAMPLING = re.compile(r":(_next_index)$")

@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from stoker.advisor.proving.chance import LEAST_BATCHES
 from stoker.advisor.proving.change import Change
 from stoker.advisor.proving.same_data import Comparison
 from stoker.tools.evidence.step_logs import LogRequest
@@ -168,7 +169,7 @@ class Launcher:
         return log
 
     def _has_two_epochs(self, log: LaunchLog) -> bool:
-        if log.start_s is None or log.step_count < 2 * _LEAST_STEPS:
+        if log.start_s is None or log.step_count <= LEAST_BATCHES:
             return False
         is_overdue = log.seconds - log.start_s > self._longest_epoch_s
         epochs = [len(rank.epochs) for rank in log.ranks.values()]

@@ -91,7 +91,7 @@ def _summary(found: TuningResult, job: JobProfile) -> str:
     if found.result == "inconclusive":
         return f"The tuning is inconclusive. {found.why_inconclusive}"
     if not (proof and proof.speedup):
-        return "No change that keeps its samples makes it faster."
+        return "No change that was tried is faster on the same samples."
     summary = summary_of(proof, job.cores.for_job)
     return f"Change nothing. {summary}" if found.result == "no_gain" else summary
 
@@ -117,7 +117,7 @@ def _plan(advice: list[PlanItem], found: TuningResult, command: Command) -> Iter
         # It takes the place of the stock advice on the same guide.
         advice = [item for item in advice if item.settings or item.guides != found.advice.guides]
     # Trials take the place of predictions, unless they came to nothing for want of time.
-    has_doubt = search and search.runner.doubt
+    has_doubt = search and (search.runner.doubt or search.is_overridden)
     is_untried = found.result == "inconclusive" and not (best or has_doubt)
     for item in advice:
         if is_untried or not (item.settings or Need.WORKERS in item.needs):

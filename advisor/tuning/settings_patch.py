@@ -160,7 +160,7 @@ class SettingsPatch:
             elif given is not None:
                 self._follow(source, frames, given, setting)
             elif any(each.star for each in call.args):
-                self._set_in_keywords(source, frames, call, setting)
+                self._set_in_keywords(source, frames, call, setting, takes_all=takes_all)
             elif takes_all:
                 source.add_argument(call, name, code)
             else:
@@ -175,12 +175,14 @@ class SettingsPatch:
         call: cst.Call,
         setting: _Setting,
         key: str = "",
+        takes_all: bool = True,
     ) -> None:
         """Follows `**options` to the dictionary, the caller or the config that fills it."""
         key = key or setting.name
-        for spread in (each.value for each in call.args if each.star == "**"):
-            origin = source.origin(spread) or spread
-            entries = source.entries(spread, origin)
+        spreads = [each.value for each in call.args if each.star == "**"]
+        found = [(origin := source.origin(s) or s, source.entries(s, origin)) for s in spreads]
+        # A key that one dictionary has must not be added to another.
+        for origin, entries in sorted(found, key=lambda each: key not in each[1]):
             if key in entries:
                 if _is_fixed(source.code(entries[key])):
                     where = self._at(source, entries[key])
@@ -191,7 +193,7 @@ class SettingsPatch:
                 if self._set_in_caller(source, frames, origin, setting, key):
                     return
             elif _makes_a_dict(origin):
-                if "**" not in entries and key == setting.name:
+                if takes_all and "**" not in entries and key == setting.name:
                     count, code = entries.get("num_workers"), None
                     if count is not None and not _is_constant(source, count):
                         code = source.code(count)

@@ -32,6 +32,8 @@ class SettingsSearch:
     wants_persistence: bool = False
     caches: RankResult | None = None
     was_cut_short: bool = False
+    # Set where the job was seen to override the worker count that it is given.
+    is_overridden: bool = False
 
 
 @dataclass

@@ -47,6 +47,7 @@ class Tuner:
             found.result = "at_ceiling" if is_fed and not state.kept else "no_gain"
         if state.has_run_short and not state.kept and found.result == "no_gain":
             raise OutOfTime("There was no time to try rewrites.")
+        doubt = None
         while state.kept:
             found.best = combined(state.kept)
             found.proof = proof = state.prover.prove(found.best.change)
@@ -62,9 +63,13 @@ class Tuner:
                 raise Stopped(proof.reason)
             if proof.reason:
                 found.trials.append(_refuted_trial(found.best.change.label, proof))
+            if proof.result in ("failed", "inconclusive"):
+                doubt = f"`{found.best.change.label}` could not be proven. {proof.reason}"
             state.kept.pop()
             found.changed_report = None
         found.best = None
+        if doubt:  # it may well be faster, so "no gain" would be untrue
+            raise Stopped(doubt)
 
 
 def _refuted_trial(label: str, proof: Proof) -> Trial:

@@ -155,3 +155,17 @@ def test_memory_that_is_given_back_is_no_growth():
     assert steady_growth(list(enumerate(temporary)), 40) is None
     assert steady_growth(list(enumerate([100, 190, 130, 100, 165, 190, 200])), 40) is None
     assert steady_growth(list(enumerate(kept)), 40).amount == 100
+
+
+def test_a_transform_is_named_by_its_class_in_a_librarys_single_module():
+    frames = [
+        ("torch/utils/data/_utils/fetch.py", "_MapDatasetFetcher.fetch"),
+        ("timm/data/dataset.py", "ImageDataset.__getitem__"),
+        ("timm/data/transforms.py", "RandomResizedCropAndInterpolation.__call__"),
+    ]
+    stack = tuple(
+        Frame(f"/env/site-packages/{file}", 1, name.partition(".")[2], qualified_name=name)
+        for file, name in frames
+    )
+
+    assert stage_in_fetch(stack, False, {}).name == "RandomResizedCropAndInterpolation"

@@ -262,6 +262,24 @@ def test_a_value_from_a_config_file_is_changed_in_that_file(name, text, changed,
     assert change_for(tmp_path, files) == ([f"++ b/{name}", changed], ["python"], {})
 
 
+def test_the_dictionary_that_has_the_key_is_followed_and_a_library_gets_no_new_key(tmp_path):
+    source = """\
+        parser.add_argument("-j", "--workers")
+        common = dict(pin_memory=False)
+        training = dict(num_workers=args.workers)
+        create_loader(data, **common, **training)  # 1
+    """
+    (tmp_path / "train.py").write_text(textwrap.dedent(source))
+    patch = SettingsPatch(Command(["python"], tmp_path), {}, {"num_workers": 0})
+    inner = Frame("/env/site-packages/timm/data/loader.py", 1, "create_loader")
+
+    patch.set_on_loader((*stack_of(tmp_path / "train.py"), inner), MORE)
+
+    change = patch.change("", "")
+    assert (change.files, change.words) == ({}, ("--workers", "4"))
+    assert change.settings == {"persistent_workers": True}
+
+
 HYDRA = """\
     class Data(LightningDataModule):
         def __init__(self, num_workers=4):

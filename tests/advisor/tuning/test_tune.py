@@ -229,3 +229,21 @@ def test_a_gain_that_only_the_first_epoch_has_is_not_claimed(tmp_path):
     assert (report.tuning.result, report.tuning.changed_files) == ("no_gain", []), report.summary
     assert report.tuning.first_epoch_speedup > 1.5
     assert not any(item.speedup or item.diff for item in report.plan)
+
+
+def test_a_job_that_overrides_its_worker_count_is_told_so(tmp_path):
+    body = """
+    class Kept(DataLoader):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.num_workers = 0
+        def __iter__(self):
+            return self._get_iterator()
+    loader = Kept(Fickle(seconds=0.01), batch_size=4, num_workers=0)"""
+    jobs.write_job(tmp_path, FICKLE + body + EPOCHS)
+
+    _, report = tune(tmp_path)
+
+    assert report.tuning.result == "inconclusive"
+    assert "overrides its worker count" in report.summary
+    assert not any(item.settings for item in report.plan)
