@@ -21,12 +21,13 @@ test: .venv/.dev bytecode
 
 test-long: .venv/.dev bytecode
 	$(BIN)/$(PYTEST) -n 2 -m 'long and not (alone or sleeps or thorough)'
-	$(BIN)/$(PYTEST) -n 3 -m sleeps
+	$(BIN)/$(PYTEST) -n 3 -m 'sleeps and not thorough'
 	$(BIN)/$(PYTEST) -m 'long and alone and not thorough'
 
 # DALI and TensorFlow take gigabytes, so they and their tests have an environment of their own.
 test-large: .venv-large/.ready bytecode
-	.venv-large/bin/$(PYTEST) -m 'not (gpu or thorough)' tests/large
+	.venv-large/bin/$(PYTEST) -n 2 -m 'not (alone or gpu or thorough)' tests/large
+	.venv-large/bin/$(PYTEST) -m 'alone and not thorough' tests/large
 
 test-thorough: .venv/.dev .venv-large/.ready bytecode
 	$(BIN)/$(PYTEST) -m thorough

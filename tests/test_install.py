@@ -76,3 +76,4 @@ def test_an_installed_stoker_does_the_main_job(kind, source, tmp_path):
         assert demo["findings"][0]["location"]["function"] in ("lens_gains", "<listcomp>")
         assert demo["plan"][0]["basis"] == "measured", demo["summary"]
         assert "+@functools.lru_cache" in demo["plan"][0]["diff"]
+        assert not any("compute-bound" in item["guides"] for item in demo["plan"])

@@ -18,6 +18,7 @@ from stoker.tools.errors import StokerError, UsageError
 # Each file's new content by its real path. None is no file.
 Files = dict[Path, bytes | None]
 
+_COLOUR = r"\x1b\[[\d;]*m"
 _NO_FILE = "/dev/null"
 _NO_NEWLINE = "\n\\ No newline at end of file\n"
 
@@ -99,12 +100,16 @@ def apply_diff(diff: str, folder: Path) -> list[str]:
 
 
 def _parse(diff: str) -> PatchSet:
+    if re.search(rf"(?m)^{_COLOUR}[-+@]", diff):  # as `git diff --color=always` writes it
+        diff = re.sub(_COLOUR, "", diff)
     # Editors drop the last newline, and leave a name's trailing tab with nothing after it.
     text = re.sub(r"(?m)^((?:---|\+\+\+) \S.*?)\t(?=\r?$)", r"\1", diff.removesuffix("\n") + "\n")
     try:
         parts = PatchSet(_lines(text))
     except UnidiffParseError as error:
-        raise UsageError(f"The patch is no whole unified diff ({error!s:.100}).") from error
+        raise UsageError(
+            f"The patch is no whole unified diff ({str(error).strip()!r:.100})."
+        ) from error
     if not parts:
         raise UsageError(
             "The patch changes no file. It must be a unified diff, as `git diff` gives."
@@ -114,7 +119,7 @@ def _parse(diff: str) -> PatchSet:
 
 def _paths(part: PatchedFile, folder: Path) -> tuple[Path | None, Path | None]:
     """Returns the file that the part reads and the one that it leaves, both inside the folder."""
-    names = [name.rstrip("\r") for name in (part.source_file, part.target_file)]
+    names = [name.rstrip(" \r") for name in (part.source_file, part.target_file)]
     # git quotes a name that is not plain ASCII.
     names = [os.fsdecode(codecs.escape_decode(n[1:-1])[0]) if n[:1] == '"' else n for n in names]
     if "rename from" not in str(part.patch_info or "") and _NO_FILE not in names:

@@ -28,7 +28,10 @@ def conclude(
     if not search and report.steps and report.steps.mean_ms and not job.pipeline:
         ceiling_s = report.steps.mean_ms / 1000 * (1 - job.losses["input"])
     if is_improved and found.best and found.best.evidence:  # the rest was advice on the old code
-        report = replace(report, plan=found.changed_report.plan if found.changed_report else [])
+        changed = found.changed_report  # if it is fed, its plan only says to leave it alone
+        report = replace(
+            report, plan=changed.plan if changed and changed.verdict != "compute" else []
+        )
     if proof and proof.first_epoch_speedup:  # the diagnosis is of the first epoch
         report = replace(report, predictions=None, plan=[])
     tuning = replace(

@@ -6,6 +6,7 @@ from stoker.evals.suites.diagnosis import score, watch
 from stoker.evals.suites.jobs import disguise
 from stoker.knowledge.library import load_guides
 from support import jobs
+from support.marks import first_of_each
 
 pytestmark = [pytest.mark.alone, pytest.mark.long]
 
@@ -13,7 +14,7 @@ PROBE_MS_A_STEP = 0.3
 GUIDES = {guide.id for guide in load_guides()}
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", first_of_each(CASES))
 def test_the_verdict_the_cause_the_line_and_the_rank(case, tmp_path):
     job = disguise(case)
     report, finished = watch(job, tmp_path, Context())

@@ -9,6 +9,7 @@ import pytest
 
 from stoker.evals.cases import DALI_CASES, FOLDER
 from support import gpu_jobs, jobs
+from support.marks import first_of_each
 
 pytestmark = pytest.mark.alone
 
@@ -35,7 +36,7 @@ def run(folder, body, **more):
     return result.report
 
 
-@pytest.mark.parametrize("case", DALI_CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", first_of_each(DALI_CASES))
 def test_the_verdict_the_cause_the_line_and_the_wait(case, tmp_path):
     result = jobs.run(tmp_path, *case.command, cwd=FOLDER)
     report = result.report
@@ -153,7 +154,10 @@ RUNS_A_PROGRAM = """
 """
 
 
-@pytest.mark.parametrize(("workers", "captures"), [(0, False), (0, True), (1, False)])
+@pytest.mark.parametrize(
+    ("workers", "captures"),
+    [pytest.param(0, False, marks=pytest.mark.thorough), (0, True), (1, False)],
+)
 @pytest.mark.parametrize(
     ("program", "cause"),
     [(jobs.HASHING_PROGRAM, "slow_transform"), ("sleep 0.08", "storage_latency")],

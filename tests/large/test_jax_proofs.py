@@ -30,6 +30,7 @@ def prove(folder, style, *edits):
     return jobs.read_report(jobs.stoker(*words, cwd=folder).stdout).proof
 
 
+@pytest.mark.alone
 def test_a_right_patch_is_proven_by_the_time_of_each_gradient(tmp_path):
     proof = prove(tmp_path, "scan", CACHED, *MOVED)
 

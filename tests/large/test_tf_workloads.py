@@ -4,10 +4,11 @@ import pytest
 
 from stoker.evals.cases import FOLDER, TF_CASES
 from support.jobs import causes, finding, run
+from support.marks import first_of_each
 
 
 @pytest.mark.alone
-@pytest.mark.parametrize("case", TF_CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", first_of_each(TF_CASES))
 def test_diagnosis(case, tmp_path):
     result = run(tmp_path, *case.command, cwd=FOLDER)
     report = result.report

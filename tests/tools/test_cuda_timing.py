@@ -66,7 +66,9 @@ def random_mix(seed):
 
 
 @sleeps
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=pytest.mark.thorough if n > 3 else ()) for n in range(12)]
+)
 def test_any_mix_of_times_and_syncs_is_told_right(seed, tmp_path):
     words = gpu_jobs.command("mix", json.dumps(random_mix(seed)))
 

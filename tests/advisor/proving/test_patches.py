@@ -34,6 +34,8 @@ def script(tmp_path):
         f"Subject: Faster\n\n---\ndiff --git a/train.py b/train.py\n{PATCH}-- \n2.4\n",
         f"diff --git a/train.py b/train.py\n{PATCH}".replace("\n", "\r\n"),
         f"```diff\n{PATCH}```\n",
+        "".join(f"\x1b[1m{line}\x1b[m\n" for line in PATCH.splitlines()),
+        PATCH.replace("train.py\n", "train.py  \n"),
     ],
     ids=[
         "plain",
@@ -45,6 +47,8 @@ def script(tmp_path):
         "mail",
         "git CRLF",
         "fenced",
+        "coloured",
+        "spaces after names",
     ],
 )
 def test_each_spelling_gives_the_same_file(diff, script):

@@ -231,6 +231,7 @@ def test_a_gain_that_only_the_first_epoch_has_is_not_claimed(tmp_path):
     assert not any(item.speedup or item.diff for item in report.plan)
 
 
+@pytest.mark.thorough
 def test_a_job_that_overrides_its_worker_count_is_told_so(tmp_path):
     body = """
     class Kept(DataLoader):
