@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
+import aiosqlite
 import langsmith
 import openai
 from langchain.agents import create_agent
@@ -73,10 +74,12 @@ class ModelAdvisor:
         one_at_a_time = asyncio.Lock()
         sharing = Sharing(self._settings, turn)
         try:
-            memory_path = turn.transcript.private_file("memory.sqlite")
+            memory = aiosqlite.connect(turn.transcript.private_file("memory.sqlite"))
+            # A second interrupt skips the closing, and this thread must not then keep Stoker alive.
+            memory._thread.daemon = True
             # LangChain's shared client would keep connections open past their event loop.
             async with (
-                AsyncSqliteSaver.from_conn_string(str(memory_path)) as memory,
+                memory,
                 openai.DefaultAsyncHttpxClient(proxy=proxy) as connections,
             ):
                 agent = create_agent(
@@ -84,7 +87,7 @@ class ModelAdvisor:
                     [_make_tool(each, turn, sharing, one_at_a_time) for each in TOOLS],
                     system_prompt=f"{prompt}\n\n{brief_constraints(turn.transcript)}".strip(),
                     middleware=[Guardrails(turn, self._settings)],
-                    checkpointer=memory,
+                    checkpointer=AsyncSqliteSaver(memory),
                 )
                 remembers = bool(await _history(agent, turn))
                 opening = await _opening(message, turn, sharing, remembers=remembers)

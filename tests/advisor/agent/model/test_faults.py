@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -95,3 +96,16 @@ async def test_no_connection_outlives_its_turn(user, endpoint):
 
     assert await user.say("why is it slow?") == "Raise the workers."
     jobs.wait_until(lambda: not endpoint.open_connections, seconds=20)
+
+
+async def test_no_thread_of_a_turn_can_keep_an_interrupted_stoker_alive(user, endpoint):
+    def name_lasting_threads(_):
+        lasting = [each.name for each in threading.enumerate() if not each.daemon]
+        return f"Threads: {lasting}"
+
+    endpoint.script = [name_lasting_threads]
+
+    reply = await user.say("why is my job slow?")
+
+    assert "MainThread" in reply
+    assert "connection" not in reply
