@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from stoker.advisor.diagnosis.libraries.dataloader import PERSISTENCE_RISK
 from stoker.advisor.diagnosis.profile import JobProfile
-from stoker.advisor.judging.fixes import Need, worker_needs
+from stoker.advisor.judging.fixes import FixKind, Need, worker_needs
 from stoker.advisor.proving.conclusion import load_gaps, proven_item, summary_of
 from stoker.advisor.report.schema import Finding, PlanItem, Report
 from stoker.advisor.report.text import place
@@ -28,10 +28,9 @@ def conclude(
     if not search and report.steps and report.steps.mean_ms and not job.pipeline:
         ceiling_s = report.steps.mean_ms / 1000 * (1 - job.losses["input"])
     if is_improved and found.best and found.best.evidence:  # the rest was advice on the old code
-        changed = found.changed_report  # if it is fed, its plan only says to leave it alone
-        report = replace(
-            report, plan=changed.plan if changed and changed.verdict != "compute" else []
-        )
+        further = found.changed_report.plan if found.changed_report else []
+        further = [item for item in further if item.kind != FixKind.KEEP_THE_PIPELINE]
+        report = replace(report, plan=further)
     if proof and proof.first_epoch_speedup:  # the diagnosis is of the first epoch
         report = replace(report, predictions=None, plan=[])
     tuning = replace(

@@ -5,10 +5,8 @@ from typing import Literal
 from libcst import CSTValidationError
 
 from stoker.advisor.diagnosis.judge import judge_profile
-from stoker.advisor.diagnosis.profile import JobProfile
 from stoker.advisor.proving.data_check import DataCheck
 from stoker.advisor.proving.launcher import Broken
-from stoker.advisor.proving.look import look
 from stoker.advisor.proving.prover import gains_only_later, rough_speedup
 from stoker.advisor.report.tuning import Trial
 from stoker.advisor.tuning import unwritten
@@ -89,10 +87,8 @@ class Rewriter:
 
     def _look_again(self) -> None:
         state = self._state
-        change, found = state.change, state.found
-        state.job = JobProfile(look(change.in_sandbox(state.sandbox), state.limits, change.label))
-        found.changed_report = judge_profile(state.job, "tune")
-        found.launches += 1
+        state.job = state.look_at(state.change)
+        state.found.changed_report = judge_profile(state.job, "tune")
         state.limits.check()
 
 

@@ -3,10 +3,8 @@
 from msgspec.structs import replace
 
 from stoker.advisor.diagnosis.pipeline import Pipeline
-from stoker.advisor.diagnosis.profile import JobProfile
 from stoker.advisor.proving.gain import LEAST_GAIN_SHARE
 from stoker.advisor.proving.launcher import OutOfTime, Stopped
-from stoker.advisor.proving.look import look
 from stoker.advisor.proving.prover import PROOF_LAUNCHES
 from stoker.advisor.tuning import loader_settings
 from stoker.advisor.tuning.search import Search, is_at_ceiling
@@ -111,8 +109,7 @@ class SettingsTuner:
             winner = trials.runner.baseline.but(num_workers=item.settings["num_workers"])
             proposal = loader_settings.propose(trials.job, pipeline, trials.runner, winner, sandbox)
             change = state.change.then(proposal.change)
-            changed = JobProfile(look(change.in_sandbox(state.sandbox), state.limits, change.label))
-            found.launches += 1
+            changed = state.look_at(change)
             count, seen = pipeline.settings.num_workers, changed.pipeline if changed.ranks else None
             if seen and seen.settings.num_workers == count and not change.settings:
                 trials.is_overridden = True

@@ -7,6 +7,7 @@ from stoker.advisor.diagnosis.profile import JobProfile
 from stoker.advisor.judging.causes import Cause
 from stoker.advisor.proving.change import Change
 from stoker.advisor.proving.launcher import TrialLimits
+from stoker.advisor.proving.look import look
 from stoker.advisor.proving.prover import PROOF_LAUNCHES, Prover
 from stoker.advisor.report.schema import PlanItem, Report
 from stoker.advisor.report.tuning import Proof, Result, Trial
@@ -79,6 +80,12 @@ class TuningState:
     @property
     def change(self) -> Change:
         return combined(self.kept).change
+
+    def look_at(self, change: Change) -> JobProfile:
+        """Watches the job with a change for a few seconds, in a launch of its own."""
+        evidence = look(change.in_sandbox(self.sandbox), self.limits, change.label)
+        self.found.launches += 1
+        return JobProfile(evidence)
 
     def keep(self, proposal: Proposal, rough_speedup: float | None) -> None:
         self.kept.append(proposal)
