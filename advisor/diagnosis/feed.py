@@ -71,6 +71,8 @@ class Stage:
     is_in_dataloader: bool = True
     # The share of it that is blocked, where its kind does not say.
     blocked_share: float = 0
+    # How many times as fast the step would be if it cost nothing.
+    speedup_if_free: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -33,6 +33,7 @@ _DATASET_CALLS = {"<listcomp>", "__getitem__", "__getitems__", "next", "__next__
 
 # Workers or threads that are busy less than this could keep up.
 SATURATED_SHARE = 0.65
+_RESTLESS_SHARE = 0.9
 # Workers that queue this much for a CPU finish out of turn, and so only look idle.
 _QUEUED_SHARE = 0.6
 
@@ -207,10 +208,13 @@ class Pipeline:
         samples = [sample for sample in self.ledger.samples if sample.phase == "wait"]
         sampled_s = sum(sample.running_s + sample.blocked_s for sample in samples) or 1
         scale = self.ledger.seconds.get("wait", 0) / self._batches / sampled_s
+        # A worker that never rests is slow to answer, as it is making the next batch meanwhile.
+        are_busy = self.worker_busy_share >= _RESTLESS_SHARE
         for sample in samples:
             stack = inside_loader(trainer.resolve(sample.stack))
             if name := stage_in_trainer(stack, True, self._upstreams):
-                found[name].add(users_frame(stack), scale * (sample.running_s + sample.blocked_s))
+                blocked_s = 0 if are_busy and name.kind == "hand-over" else sample.blocked_s
+                found[name].add(users_frame(stack), scale * (sample.running_s + blocked_s))
         if self.settings.pin_memory and trainer.recent_pinning_s:
             found[PINNING].add(None, statistics.median(trainer.recent_pinning_s))
 

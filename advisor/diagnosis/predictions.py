@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from stoker.advisor.diagnosis import parts
 from stoker.advisor.diagnosis.profile import JobProfile
-from stoker.advisor.diagnosis.stages import WAITING_KINDS
-from stoker.advisor.diagnosis.step_model import Costs
+from stoker.advisor.diagnosis.step_model import Costs, costs_without_stage
 from stoker.advisor.judging.judge import NOTABLE_SHARE
 from stoker.advisor.report.schema import Limit, Prediction, Predictions
 from stoker.advisor.report.text import place
@@ -55,21 +54,12 @@ def _changes(job: JobProfile, now: Costs) -> Iterator[tuple[str, Costs]]:
     split, reads_files = job.wait_split, job.source.reads_from == "storage"
     if split and split.making >= NOTABLE_SHARE:
         pipeline = split.pipeline
-        working = {n: t for n, t in pipeline.stages.items() if n.kind not in WAITING_KINDS}
-        working_s = sum(tally.seconds for tally in working.values())
-        for name, tally in list(working.items())[:2]:
-            if name.kind in ("transform", "decode", "collate", "read", "program") and (
-                tally.seconds >= _LEAST_STAGE_SHARE * pipeline.fetch_s
-            ):
-                left_s = now.making_s * (1 - tally.seconds / working_s)
-                subject = f"{name.name} ({place(tally.location() or pipeline.location)})"
-                # Collation is one stage, whether it computes or waits.
-                waits_s = tally.seconds * pipeline.blocked_share_of(name)
-                blocked_s = max(now.blocked_s - waits_s, 0)
-                yield (
-                    f"{subject} free or cached",
-                    replace(now, making_s=left_s, blocked_s=blocked_s),
-                )
+        working = [each for each in pipeline.stages.items() if not each[0].is_waiting]
+        for name, tally in working[:2]:
+            is_costly = tally.seconds >= _LEAST_STAGE_SHARE * pipeline.fetch_s
+            if is_costly and (freed := costs_without_stage(now, pipeline, name)):
+                where = place(tally.location() or pipeline.location)
+                yield f"{name.name} ({where}) free or cached", freed
         if reads_files and pipeline.stage_s("blocked") >= now.blocked_s / 2:
             yield "no waits for reads, as on a local disk", replace(now, blocked_s=0)
         if not now.workers:

@@ -9,6 +9,7 @@ from stoker.advisor.diagnosis.cores import Cores
 from stoker.advisor.diagnosis.pipeline import Pipeline, WaitSplit
 from stoker.advisor.diagnosis.rank import RankProfile
 from stoker.advisor.diagnosis.stacks import passes_through
+from stoker.advisor.diagnosis.stages import WAITING_KINDS, StageName
 from stoker.advisor.judging.judge import NOTABLE_SHARE
 from stoker.advisor.report.schema import Limit
 
@@ -17,6 +18,9 @@ _MAX_WORKERS = 32
 HAND_OVER_S = 0.001
 # Batches vary, so workers should be able to run this much ahead.
 HEADROOM = 1.25
+# The kinds of stage that a change to the job's code can remove, and those that no worker runs.
+_REMOVABLE_KINDS = ("transform", "decode", "collate", "read", "program")
+_TRAINERS_KINDS = ("hand-over", "pin", "sampler")
 _SHARING_MEMORY = re.compile(r"/torch/storage\.py:_new_shared$")
 
 
@@ -122,6 +126,22 @@ def costs_with_loader(split: WaitSplit, cores: Cores) -> Costs:
         replace(costs, cores_factor=factor)
         if limit == "CPU cores"
         else replace(costs, workers_factor=factor)
+    )
+
+
+def costs_without_stage(now: Costs, pipeline: Pipeline, name: StageName) -> Costs | None:
+    """Returns the costs if a stage were free. None for one that no change of code would remove."""
+    if name.kind not in _REMOVABLE_KINDS:
+        return None
+    others = (*WAITING_KINDS, *(_TRAINERS_KINDS if now.workers else ()))
+    working_s = sum(t.seconds for each, t in pipeline.stages.items() if each.kind not in others)
+    stage_s = pipeline.stages[name].seconds
+    # Collation is one stage, whether it computes or waits.
+    waits_s = stage_s * pipeline.blocked_share_of(name)
+    return replace(
+        now,
+        making_s=now.making_s * (1 - stage_s / working_s),
+        blocked_s=max(now.blocked_s - waits_s, 0),
     )
 
 

@@ -14,6 +14,8 @@ from stoker.advisor.report.schema import Finding, Location, PlanItem
 NOTABLE_SHARE = 0.1
 # A stage that takes this share of making a batch is named.
 DOMINANT_SHARE = 0.3
+# Code is seldom made free, so its fix is ranked by this share of what that would gain.
+_LIKELY_SHARE = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Diagnosis:
     breaks_job: bool = False
     # Known to set the pace although it has no cost of its own, so it outranks those that have.
     sets_pace: bool = False
+    # The gain if the whole cost went. It ranks the first remedy, if that has no gain of its own.
+    most_speedup: float | None = None
 
     @classmethod
     def of(
@@ -117,8 +121,12 @@ def _with_line(item: PlanItem, suspect: Diagnosis) -> PlanItem:
 
 
 def _by_gain(diagnoses: Iterable[Diagnosis]) -> list[PlanItem]:
-    remedies = [item for each in diagnoses for item in each.remedies]
-    return sorted(remedies, key=lambda item: -(item.speedup or 0))
+    gains: list[tuple[float, PlanItem]] = []
+    for each in diagnoses:
+        likely = _LIKELY_SHARE * (each.most_speedup or 0)
+        for number, item in enumerate(each.remedies):
+            gains.append((item.speedup or (likely if number == 0 and likely > 1 else 0), item))
+    return [item for _, item in sorted(gains, key=lambda pair: -pair[0])]
 
 
 def _without_clashes(items: Iterable[PlanItem]) -> list[PlanItem]:

@@ -28,9 +28,9 @@ def conclude(
     if not search and report.steps and report.steps.mean_ms and not job.pipeline:
         ceiling_s = report.steps.mean_ms / 1000 * (1 - job.losses["input"])
     if is_improved and found.best and found.best.evidence:  # the rest was advice on the old code
-        further = found.changed_report.plan if found.changed_report else []
-        further = [item for item in further if item.kind != FixKind.KEEP_THE_PIPELINE]
-        report = replace(report, plan=further)
+        changed = found.changed_report or replace(report, plan=[], request=None)
+        further = [item for item in changed.plan if item.kind != FixKind.KEEP_THE_PIPELINE]
+        report = replace(report, plan=further, request=changed.request)
     if proof and proof.first_epoch_speedup:  # the diagnosis is of the first epoch
         report = replace(report, predictions=None, plan=[])
     tuning = replace(

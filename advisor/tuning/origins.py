@@ -13,6 +13,7 @@ import libcst as cst
 from stoker.advisor.tuning.editing import Source
 from stoker.advisor.tuning.syntax import argument, name_of
 from stoker.tools.job.command import Command
+from stoker.tools.readers.one_file import is_report
 
 _VARIABLE = re.compile(r"""(?:environ(?:\.get\(|\[)|getenv\()\s*["'](\w+)""")
 _KEY = re.compile(r"""(?:\.get\(|\[)\s*["']([\w-]+)["']|(\w+)(?![\w(]|["'])""")
@@ -112,7 +113,8 @@ def _config_lines(
     quoted = re.findall(r"""["']([^"'\n]+\.\w+)["']""", "\n".join(each.text for each in sources))
     nearby = [*cwd.glob("*"), *islice(cwd.glob("conf*/**/*"), _MAX_CONFIG_FILES)]
     nearby = [each for each in nearby if not _OUTPUT_FOLDER.search(str(each.relative_to(cwd)))]
-    for paths in (named, [cwd / name for name in quoted], nearby):
+    # Where the code was not seen, nothing says that it reads a nearby file at all.
+    for paths in (named, [cwd / name for name in quoted], nearby if sources else []):
         lines = [
             each
             for each in _lines_with(keys[-1], paths)
@@ -134,8 +136,10 @@ def _lines_with(key: str, paths: Iterable[Path]) -> Iterator[ConfigLine]:
         with suppress(OSError, UnicodeDecodeError):
             if path.stat().st_size > _MAX_CONFIG_BYTES:
                 continue
+            if is_report(text := path.read_bytes().decode()):  # it lists the loader's settings
+                continue
             parents: dict[int, str] = {}
-            for number, line in enumerate(path.read_bytes().decode().split("\n"), 1):
+            for number, line in enumerate(text.split("\n"), 1):
                 # A section of TOML or INI stands above any indented key.
                 depth = -1 if line.startswith("[") else len(line) - len(line.lstrip())
                 if name := re.match(r"""[\s{\["']*([\w.-]+)""", line):

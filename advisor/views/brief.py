@@ -63,7 +63,11 @@ class _Slot:
 
 def report_in_short(report: Report, whole: Sequence[Block]) -> Together:
     """Returns at most MOST_LINES, of which the last says what they leave out of `whole`."""
-    slots = _fitted(list(_slots(report, most_fixes=1)), MOST_LINES - 1)
+    slots = list(_slots(report, most_fixes=1))
+    if command := job.tune_command(report):
+        row = Field("Next", f"To have a fix written and proven: {command}")
+        slots.append(_list([row], 0, turn=_Turn.SPARE))
+    slots = _fitted(slots, MOST_LINES - 1)
     last = Notes("", [_left_out(report, slots, whole)], tone="faint")
     return Together([*(block for slot in slots for block in slot.blocks), last])
 

@@ -210,6 +210,19 @@ def apply_command(report: Report) -> str | None:
     return f"stoker apply {report.id}" if has_pending_diff(report) else None
 
 
+def tune_command(report: Report) -> str | None:
+    """Returns the command that would write a fix for a watched job's wait, and prove it."""
+    libraries = {each.library for each in report.loaders if each.role == "training"}
+    if (
+        report.command == "run"
+        and report.job
+        and report.verdict == "input"
+        and "torch" in libraries
+    ):
+        return shlex.join(["stoker", "tune", "--", *report.job.command])
+    return None
+
+
 def last_output(report: Report) -> list[str]:
     """Returns the last lines that a failed job printed, where it had no terminal."""
     job = report.job

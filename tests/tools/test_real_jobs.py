@@ -26,6 +26,33 @@ def test_frameworks(name, tmp_path):
     assert "slow_batch_code" not in jobs.causes(report)
 
 
+@pytest.mark.alone
+@pytest.mark.parametrize(("model_ms", "code_leads"), [(5, True), (50, False)])
+def test_the_fix_that_gains_most_leads_the_plan(model_ms, code_leads, tmp_path):
+    report = jobs.run_job(
+        tmp_path,
+        f"""
+        class Rows(Slow):
+            def table(self):
+                until = time.thread_time() + 0.025
+                while time.thread_time() < until:
+                    sum(range(1000))
+            def __getitem__(self, index):
+                self.table()
+                return torch.ones(4)
+        Net.seconds = {model_ms / 1000}
+        for batch in DataLoader(Rows(80), batch_size=4, num_workers=1):
+            step(batch)
+        """,
+    ).report
+
+    assert ("Rows.table" in report.plan[0].action) == code_leads
+    assert report.plan[code_leads].settings == {"num_workers": 2}
+    # The busy worker is slow to hand a batch over, which adds nothing to the time to make one.
+    free_speedup = report.predictions.changes[0].speedup
+    assert free_speedup == pytest.approx(100 / (model_ms + 2), rel=0.35)
+
+
 def test_torch_compile_gains_no_graph_breaks_or_frames(tmp_path):
     script = jobs.write_job(
         tmp_path,

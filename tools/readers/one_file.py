@@ -61,6 +61,11 @@ class Read:
         return not (self.evidence or self.record or self.kind == REPORT)
 
 
+def is_report(text: str) -> bool:
+    """Returns whether a text holds one of Stoker's own reports, as JSON."""
+    return bool(_REPORT.search(text[:HEAD_BYTES])) and '"command"' in text
+
+
 def read_file(
     path: Path,
     name: str,
@@ -123,7 +128,7 @@ def read_text(
         return Read(name, PROBE, record=decode_record(text.encode(errors="replace"), name))
     document = Document.of(name, text, columns)
     unbroken = Document.of(name, ends, columns) if ends else document
-    if _REPORT.search(document.text[:HEAD_BYTES]) and '"command"' in text:
+    if is_report(document.text):
         return Read(name, REPORT, report=next(document.json_objects("a Stoker report"), None))
     found: dict[str, JobEvidence] = {}
     faults = []

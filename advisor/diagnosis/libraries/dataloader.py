@@ -18,6 +18,7 @@ from stoker.advisor.diagnosis.step_model import (
     affordable_workers,
     costs_with_loader,
     costs_without_loader,
+    costs_without_stage,
     step_with_workers_s,
     step_without_workers_s,
 )
@@ -92,6 +93,8 @@ class DataLoader(Library):
     def _stage(self, name: StageName, tally: Tally) -> Stage:
         pipeline = self.pipeline
         apart = name.kind == "sampler" and pipeline.settings.num_workers
+        now = self.costs() if pipeline.is_counted else None
+        freed = costs_without_stage(now, pipeline, name) if now else None
         return Stage(
             kind=name.kind,
             name=name.name,
@@ -103,6 +106,7 @@ class DataLoader(Library):
             evidence=list(_use_of_time(pipeline.fetch)),
             own_fixes=remedies_in(name, tally, (stack for stack, _ in pipeline.fetch_stacks())),
             blocked_share=pipeline.blocked_share_of(name) if name.kind == "collate" else 0,
+            speedup_if_free=now.step_s / freed.step_s if now and freed else None,
         )
 
     def costs(self) -> Costs | None:

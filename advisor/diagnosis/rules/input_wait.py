@@ -1,6 +1,7 @@
 """Why training waits for its loader. These rules read a `Feed`, so they hold for any library."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from stoker.advisor.diagnosis.feed import Explanation, Feed, Stage, WorkerPool
@@ -198,7 +199,8 @@ def _slow_stages(job: JobProfile, feed: Feed, pool: WorkerPool) -> Iterator[Diag
             is_slow = leads and pool.wait_share >= NOTABLE_SHARE
         if is_slow:
             why = _explain_stage(stage, pool, stage.location or pool.location or feed.location)
-            yield _found(feed, STAGE_KINDS[stage.kind].cause, cost, why)
+            found = _found(feed, STAGE_KINDS[stage.kind].cause, cost, why)
+            yield replace(found, most_speedup=stage.speedup_if_free)
 
 
 def _kind_of(stage: Stage, location: Location | None) -> StageKind:
@@ -228,6 +230,8 @@ def _explain_stage(stage: Stage, pool: WorkerPool, location: Location | None) ->
         ways, kind.guide or CAUSES[kind.cause].guide, name=stage.name, place=place(location)
     )
     evidence = list(stage.evidence)
+    if (speedup := stage.speedup_if_free or 1) >= 1 / (1 - NOTABLE_SHARE):
+        evidence.insert(0, f"If it cost nothing, training would be {speedup:.1f}x as fast.")
     if pool.more_prefetch:
         evidence.append(
             "A few batches take far longer than the rest, and hold up those behind them."

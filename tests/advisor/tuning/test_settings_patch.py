@@ -339,3 +339,29 @@ def test_only_what_cannot_be_placed_is_set_from_outside(tmp_path):
     files = {"train.py": "DataLoader(d, num_workers=pick())  # 1\n"}
 
     assert change_for(tmp_path, files) == ([], ["python"], {"num_workers": 3})
+
+
+@pytest.mark.parametrize(
+    ("head", "is_changed"), [('"format": 1, "command": "run",', False), ("", True)]
+)
+def test_a_report_beside_the_job_is_not_taken_for_its_config(head, is_changed, tmp_path):
+    source = "def make(options):\n    DataLoader(d, num_workers=options['num_workers'])  # 1\n"
+
+    files = {"train.py": source, "a.json": f'{{{head}\n"num_workers": 0}}'}
+
+    added, _, left = change_for(tmp_path, files)
+
+    assert (bool(added), bool(left)) == (is_changed, not is_changed)
+
+
+def test_no_config_is_guessed_for_a_script_outside_the_working_folder(tmp_path):
+    script, folder = tmp_path / "train.py", tmp_path / "work"
+    script.write_text("DataLoader(d, num_workers=0)  # 1\n")
+    folder.mkdir()
+    (folder / "other.yaml").write_text("num_workers: 0\n")
+    patch = SettingsPatch(Command(["python", str(script)], folder), {}, {"num_workers": 0})
+
+    patch.set_on_loader(stack_of(script), {"num_workers": 3})
+
+    assert diff_of(patch, folder) is None
+    assert "train.py:1" in patch.instructions[0]
