@@ -11,7 +11,7 @@ from stoker.advisor.diagnosis import parts
 from stoker.advisor.diagnosis.cores import Cores, FetchTime
 from stoker.advisor.diagnosis.feeders import Seen, awaited_feeders, work_of
 from stoker.advisor.diagnosis.rank import MIN_STEPS, RankProfile
-from stoker.advisor.diagnosis.stacks import Tally, locate
+from stoker.advisor.diagnosis.stacks import Tally, locate_loader
 from stoker.advisor.diagnosis.stages import (
     PINNING,
     StageName,
@@ -59,7 +59,7 @@ class Pipeline:
         self._cores = cores
         self._upstreams = upstreams
         self.settings = loader.settings
-        self.location = locate(rank.trainer.resolve(loader.built_at))
+        self.location = locate_loader(rank.trainer, loader)
         self.is_counted = ledger.steps is not None
         self._batches = ledger.steps or 1
         self._fetches = [worker.fetches for worker in workers] or [ledger.fetches]

@@ -5,7 +5,7 @@ import time
 from stoker.advisor.diagnosis.cores import window_ends
 from stoker.advisor.diagnosis.feed import library_of
 from stoker.advisor.diagnosis.profile import JobProfile
-from stoker.advisor.diagnosis.stacks import as_location, locate
+from stoker.advisor.diagnosis.stacks import as_location, locate_loader
 from stoker.advisor.report import schema
 from stoker.advisor.report.fleet import Identity
 from stoker.advisor.report.gpu import Gpu, summarize_gpu
@@ -122,7 +122,7 @@ def loaders(job: JobProfile) -> list[schema.Loader]:
                     iterable=ledger.loader.iterable,
                     library=ledger.loader.library,
                     settings=library_of(ledger.loader).settings(ledger.loader),
-                    location=locate(rank.trainer.resolve(ledger.loader.built_at)),
+                    location=locate_loader(rank.trainer, ledger.loader),
                     batches=None if ledger.steps is None else ledger.batches,
                     mean_wait_ms=in_ms(wait_s / (ledger.steps or 1)) if is_timed else None,
                 )

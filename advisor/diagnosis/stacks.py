@@ -11,6 +11,7 @@ from enum import Enum, auto
 from functools import lru_cache
 
 from stoker.advisor.report.schema import Location
+from stoker.tools.evidence.processes import LoaderRecord, ProcessRecord
 from stoker.tools.evidence.readings import CodeLine
 from stoker.tools.evidence.stacks import Frame, Stack, users_frame
 
@@ -34,6 +35,7 @@ class Activity(Enum):
     OTHER = auto()
 
 
+_PASSES_ON = re.compile(r"super\(.*\)\.__init__\(\*\w+, \*\*\w+\)")
 # Matched against "path:function" of library frames.
 _LIBRARIES = {
     Activity.GARBAGE: r"^<garbage collector>",
@@ -132,6 +134,19 @@ def as_location(frame: Frame | CodeLine) -> Location:
 def locate(stack: Stack) -> Location | None:
     frame = users_frame(stack)
     return as_location(frame) if frame else None
+
+
+def up_to_its_caller(built_at: Stack) -> Stack:
+    """Returns a loader's stack without the subclasses that only pass their arguments on."""
+    frames = [frame for frame in built_at if frame.is_users]
+    while frames[1:] and _PASSES_ON.search(frames[-1].source):
+        built_at = built_at[: built_at.index(frames.pop())]
+    return built_at
+
+
+def locate_loader(trainer: ProcessRecord, loader: LoaderRecord) -> Location | None:
+    """Returns the user's line that chose a loader's settings."""
+    return locate(up_to_its_caller(trainer.resolve(loader.built_at)))
 
 
 class Tally:

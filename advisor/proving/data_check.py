@@ -31,6 +31,10 @@ _NO_WHOLE_EPOCH = (
     "The samples come in another order, and too little of an epoch was seen to match them up, or "
     "to tell that they are still shuffled. Raise --budget, or use a smaller data set."
 )
+_ONE_PASS = (
+    "The same samples come in another order. The job makes only one pass, so nothing shows that "
+    "its order is a shuffle, which another may replace. Keep the order, or run two epochs."
+)
 
 
 @dataclass
@@ -252,7 +256,8 @@ def _trouble_with_order(sides: _Sides, anchors: list[Field], change: Change) -> 
         has_order = len(baseline.first_rank.epochs) > 1
         if is_seen and (has_order or not chance.have_same_samples(baseline, patched, anchors)):
             return sides.conclude("different")
-        return sides.conclude("unknown", reason=_NO_WHOLE_EPOCH)
+        is_whole = is_seen and baseline.has_finished
+        return sides.conclude("unknown", reason=_ONE_PASS if is_whole else _NO_WHOLE_EPOCH)
     if chance.has_loose_fields(baseline, patched):
         return sides.conclude("unknown", reason=_NOT_BY_SAMPLE)
     return None

@@ -9,7 +9,7 @@ from stoker.advisor.diagnosis import parts
 from stoker.advisor.diagnosis.libraries.kafka import Kafka
 from stoker.advisor.diagnosis.profile import JobProfile
 from stoker.advisor.diagnosis.rank import RankProfile
-from stoker.advisor.diagnosis.stacks import locate
+from stoker.advisor.diagnosis.stacks import locate_loader
 from stoker.advisor.judging.causes import Cause
 from stoker.advisor.judging.judge import Diagnosis, ranked
 from stoker.advisor.report.schema import Finding, Location, PlanItem, Report
@@ -139,7 +139,7 @@ def _pauses(rank: RankProfile, use: Kafka | None) -> Iterator[Pause]:
             if ledger.loader and ledger.steps:
                 passes = max(ledger.turns, ledger.finished_passes, 1)
                 step_s = sum(ledger.seconds.values()) / ledger.steps
-                built_at = locate(rank.trainer.resolve(ledger.loader.built_at))
+                built_at = locate_loader(rank.trainer, ledger.loader)
                 yield Pause(step_s * ledger.batches / passes, built_at)
             continue
         listed = ledger.first_steps

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeGuard
 
 import libcst as cst
 
+from stoker.advisor.diagnosis.stacks import up_to_its_caller
 from stoker.advisor.proving.change import Change
 from stoker.advisor.tuning.editing import Source, Sources
 from stoker.advisor.tuning.origins import find_origin, keys_of
@@ -86,9 +87,8 @@ class SettingsPatch:
         return Change(label, files, tuple(self._words), self._variables, self._injected, dataset)
 
     def set_on_loader(self, built_at: Stack, settings: Settings) -> None:
+        built_at = up_to_its_caller(built_at)
         frames = [frame for frame in built_at if frame.is_users]
-        while frames[1:] and self._only_passes_on(frames[-1]):
-            built_at = built_at[: built_at.index(frames.pop())]
         if not settings:
             return
         for frame in frames:
@@ -359,12 +359,6 @@ class SettingsPatch:
             found = [call for call in calls if argument(call, "batch_size")]
         found = found or [call for call in calls if any(each.star == "**" for each in call.args)]
         return source, found[0] if len(found) == 1 else None
-
-    def _only_passes_on(self, frame: Frame) -> bool:
-        """Returns whether the frame is a subclass's __init__, handing all it got to DataLoader."""
-        source = self._sources.get(frame.file)
-        calls = map(source.code, source.calls(frame.line)) if source else ()
-        return any(re.fullmatch(r"super\(.*\)\.__init__\(\*\w+, \*\*\w+\)", each) for each in calls)
 
     def _tell(self, setting: _Setting, where: str) -> None:
         name = "torch's thread count" if setting.name == "torch_threads" else setting.name

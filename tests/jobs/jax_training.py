@@ -21,15 +21,17 @@ def batches():
         yield {"image": IMAGES[chosen] * gains() / 255, "label": chosen % 5, "spare": chosen}
 
 
-def loss_of(weights, batch, key):
+def loss_of(weights, batch, keys):
+    key = keys.pop()  # a second call would fail, as with Flax NNX
     hidden = batch["image"].reshape(8, -1) @ weights
     hidden *= jax.random.bernoulli(key, 0.9, hidden.shape)
-    loss = -(jax.nn.log_softmax(hidden) * jax.nn.one_hot(batch["label"], 5)).mean()
+    with jax.debug_nans(False):  # as inside jax.nn.logsumexp
+        loss = -(jax.nn.log_softmax(hidden) * jax.nn.one_hot(batch["label"], 5)).mean()
     return loss, (hidden.argmax(1) == batch["spare"]).sum()
 
 
 def update(weights, batch, key):
-    (loss, _), gradient = jax.value_and_grad(loss_of, has_aux=True)(weights, batch, key)
+    (loss, _), gradient = jax.value_and_grad(loss_of, has_aux=True)(weights, batch, [key])
     return weights - 0.01 * gradient, loss
 
 

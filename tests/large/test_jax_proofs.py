@@ -30,6 +30,12 @@ def prove(folder, style, *edits):
     return jobs.read_report(jobs.stoker(*words, cwd=folder).stdout).proof
 
 
+def test_steps_are_seen_after_jax_has_switched_its_check_for_nans(tmp_path):
+    report = jobs.run(tmp_path, sys.executable, jobs.JOBS / "jax_training.py", "jit").report
+
+    assert (report.verdict, report.findings[0].location.function) == ("input", "gains")
+
+
 @pytest.mark.alone
 def test_a_right_patch_is_proven_by_the_time_of_each_gradient(tmp_path):
     proof = prove(tmp_path, "scan", CACHED, *MOVED)

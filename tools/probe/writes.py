@@ -27,7 +27,8 @@ _PATIENCE = {
 }
 _LOG_NAME = re.compile(r"\.(log|out|err|wandb)(\.\d+)?$|tfevents|\b(logs?|stdout|stderr)(\.txt)?$")
 _BINARY = re.compile("[\0-\x07\x0e-\x1a]")
-_NO_CONTENT = re.compile(r"^/(proc|sys)/|\block(\.mdb)?$|-shm$")
+# Nothing of the user's is lost with these. Ray keeps dozens of logs of its own open.
+_NO_CONTENT = re.compile(r"^/(proc|sys)/|\block(\.mdb)?$|-shm$|/ray/session_[^/]+/logs/")
 
 
 class WriteTracker:

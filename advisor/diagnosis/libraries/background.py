@@ -16,7 +16,7 @@ from stoker.advisor.diagnosis.feeders import (
 from stoker.advisor.diagnosis.libraries.dataset_remedies import remedies_in
 from stoker.advisor.diagnosis.parts import GIL_WAIT
 from stoker.advisor.diagnosis.profile import JobProfile
-from stoker.advisor.diagnosis.stacks import Tally, locate
+from stoker.advisor.diagnosis.stacks import Tally, locate, locate_loader
 from stoker.advisor.diagnosis.stages import is_idle
 from stoker.advisor.diagnosis.step_model import HEADROOM, Costs, affordable_workers
 from stoker.advisor.judging.fixes import FixKind, Need
@@ -104,7 +104,7 @@ class Background(Library):
     def location(self) -> Location | None:
         loader = self.rank.slowest_ledger.loader
         if loader and loader.built_at:
-            return locate(self.rank.trainer.resolve(loader.built_at))
+            return locate_loader(self.rank.trainer, loader)
         samples = input_samples(self.rank)
         return locate(max(samples, key=lambda each: each.seconds).stack) if samples else None
 

@@ -9,7 +9,12 @@ from typing import Literal, NamedTuple, get_args
 from stoker.advisor.diagnosis import parts
 from stoker.advisor.diagnosis.libraries.dataloader import spell
 from stoker.advisor.diagnosis.profile import JobProfile
-from stoker.advisor.diagnosis.stacks import Tally, as_location, locate, passes_through
+from stoker.advisor.diagnosis.stacks import (
+    Tally,
+    as_location,
+    locate_loader,
+    passes_through,
+)
 from stoker.advisor.diagnosis.stages import BLOCKED_CORES, IDLE, wait_in
 from stoker.advisor.diagnosis.step_model import HEADROOM, Costs, affordable_workers
 from stoker.advisor.judging.fixes import Need
@@ -73,7 +78,7 @@ class DaliTimes:
         assert ledger.loader
         assert ledger.loader.dali
         self.pipeline = ledger.loader.dali
-        self.location = locate(rank.trainer.resolve(ledger.loader.built_at))
+        self.location = locate_loader(rank.trainer, ledger.loader)
         self.cores = job.cores
         self.step_s = rank.seconds / (ledger.steps or 1)
         self._host_wait_s = ledger.seconds.get("wait", 0) / (ledger.steps or 1)

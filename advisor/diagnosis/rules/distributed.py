@@ -7,7 +7,7 @@ from stoker.advisor.diagnosis import parts
 from stoker.advisor.diagnosis.pipeline import Pipeline, first_workers, same_samples, workers_repeat
 from stoker.advisor.diagnosis.profile import JobProfile
 from stoker.advisor.diagnosis.rank import RankProfile
-from stoker.advisor.diagnosis.stacks import locate
+from stoker.advisor.diagnosis.stacks import locate_loader
 from stoker.advisor.judging.causes import Cause
 from stoker.advisor.judging.judge import Diagnosis
 from stoker.advisor.report.schema import PlanItem
@@ -78,7 +78,7 @@ def _straggler(job: JobProfile) -> Iterator[Diagnosis]:
 
 def _validates_alone(slow: RankProfile, ledger: Ledger, cost: float) -> Diagnosis:
     number = slow.trainer.rank
-    location = locate(slow.trainer.resolve(ledger.loader.built_at)) if ledger.loader else None
+    location = locate_loader(slow.trainer, ledger.loader) if ledger.loader else None
     return Diagnosis.of(
         Cause.STRAGGLER,
         f"The other ranks wait {cost:.0%} of the time while rank {number} validates.",

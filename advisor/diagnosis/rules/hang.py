@@ -10,6 +10,7 @@ from stoker.advisor.diagnosis.stacks import (
     after_users_code,
     as_location,
     locate,
+    locate_loader,
     passes_through,
 )
 from stoker.advisor.diagnosis.stages import SLEEP
@@ -106,7 +107,7 @@ def _in_loader(
     silence: Silence, trainer: TrainerRecord, workers: Sequence[WorkerRecord]
 ) -> Diagnosis | None:
     loader = trainer.ledgers[trainer.current_ledger].loader
-    built_at = locate(trainer.resolve(loader.built_at)) if loader else None
+    built_at = locate_loader(trainer, loader) if loader else None
     if loader and loader.tf_data:
         return _in_tf_data(silence, trainer, loader.tf_data, built_at)
     has_workers = bool(loader and loader.settings.num_workers)

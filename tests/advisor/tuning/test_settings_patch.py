@@ -18,7 +18,9 @@ def stack_of(path, functions=("<module>",)):
     """Lines marked `# 1`, `# 2` and so on are the frames, outermost first."""
     lines = path.read_text().splitlines()
     return tuple(
-        Frame(str(path), next(n for n, s in enumerate(lines, 1) if f"# {depth}" in s), name, True)
+        next(
+            Frame(str(path), n, name, True, s) for n, s in enumerate(lines, 1) if f"# {depth}" in s
+        )
         for depth, name in enumerate(functions, 1)
     )
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dis
 import sys
 import weakref
+from types import SimpleNamespace
 from typing import Any
 
 from .. import FOLDER, LIBRARY_NOTE, leave_note, links, stacks, step_events
@@ -45,16 +46,21 @@ ADAPTER = JaxAdapter()
 def call_after_each(hook: Any) -> None:
     """Have JAX call the hook after each compiled function, unless it has one already."""
     api = sys.modules["jax._src.api"]
-    if hasattr(api, "_post_hook_state"):
-        if api._post_hook_state.value is None:
-            api._post_hook_state.set_global(hook)
-    elif (state := api.jax_jit.global_state()).post_hook is None:
-        state.post_hook = hook
+    if not hasattr(api, "_post_hook_state"):
+        if (state := api.jax_jit.global_state()).post_hook is None:
+            state.post_hook = hook
+    elif not isinstance(state := api._post_hook_state, SimpleNamespace):
+        # JAX clears the hook whenever it leaves `debug_nans`, as its own logsumexp does.
+        api._post_hook_state = SimpleNamespace(
+            set_global=lambda other: state.set_global(other or hook),
+            set_local=lambda other: state.set_local(other or hook),
+        )
+        api._post_hook_state.set_global(state.value)
 
 
 def _note_compiling(*_: Any) -> None:
     step_events.note_tracing()
-    call_after_each(_after_call)  # turning jax_debug_nans off clears it
+    call_after_each(_after_call)  # in older JAX, turning jax_debug_nans off clears it
 
 
 def _begin_gradient(*_: Any) -> Any:

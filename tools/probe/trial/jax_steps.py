@@ -20,6 +20,7 @@ import numpy as np
 from jax._src import api
 from jax.ad_checkpoint import checkpoint_name
 from jax.interpreters.partial_eval import dce_jaxpr
+from jax.tree_util import tree_leaves, tree_map
 
 from ..adapters.jax import call_after_each
 from .arrays import users_name
@@ -51,10 +52,11 @@ class JaxSteps:
             def logged(*args: Any, **kwargs: Any) -> Any:
                 if self._log.is_aside:  # a gradient inside the loss
                     return compute(*args, **kwargs)
-                data = []
+                loss, data = fun, []
                 if self._log.request["compares"]:
-                    data = self._log.aside(lambda: _data_of(fun, argnums, args, kwargs))
-                result = self._log.aside(lambda: compute(*args, **kwargs))
+                    loss, data = self._log.aside(lambda: _traced(fun, argnums, args, kwargs))
+                gradient = differentiate(loss, argnums, has_aux, *more, **options)
+                result = self._log.aside(lambda: gradient(*args, **kwargs))
                 self._note_gradient(result[0][0] if has_aux else result[0], data)
                 return result
 
@@ -85,7 +87,7 @@ class JaxSteps:
             traced = self._log.aside(lambda: function.trace(*args, **kwargs))
             self._steps_in_call[function] = _count_marks(traced.jaxpr.jaxpr)
         if steps := self._steps_in_call[function]:
-            smallest = min(jax.tree_util.tree_leaves(output), key=lambda each: each.size)
+            smallest = min(tree_leaves(output), key=lambda each: each.size)
             # The job may donate its own array to the next step.
             self._note_when_ready(self._log.aside(smallest.copy), steps)
 
@@ -111,22 +113,37 @@ def _count_marks(jaxpr: Any) -> int:
     return count
 
 
-def _data_of(
+def _traced(
     fun: Callable[..., Any], argnums: Any, args: Any, kwargs: Any
-) -> list[tuple[Any, dict[str, Any]]]:
-    """Returns each array that meets the weights in this call of the loss, with its names."""
-    places = [each % len(args) for each in np.atleast_1d(argnums)]
+) -> tuple[Callable[..., Any], list[tuple[Any, dict[str, Any]]]]:
+    """Returns a function that replays this call of the loss, and the data of that call.
 
-    def loss_of(*weights: Any) -> Any:
+    The loss itself is called only once, as a call may use up state: Flax NNX's does.
+    """
+    places = [each % len(args) for each in np.atleast_1d(argnums)]
+    results = []
+
+    def arrays_of(*weights: Any) -> list[Any]:
         given = dict(zip(places, weights))
-        result = fun(*(given.get(n, each) for n, each in enumerate(args)), **kwargs)
-        return result[0] if isinstance(result, (tuple, list)) else result
+        results.append(fun(*(given.get(n, each) for n, each in enumerate(args)), **kwargs))
+        return [each for each in tree_leaves(results) if isinstance(each, _ARRAYS)]
+
+    def replay(*given: Any, **_: Any) -> Any:
+        weights = tree_leaves([given[each] for each in places])
+        arrays = iter(jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *weights))
+        return tree_map(lambda x: next(arrays) if isinstance(x, _ARRAYS) else x, results[0])
 
     try:
-        traced = jax.make_jaxpr(loss_of)(*(args[each] for each in places))
+        traced = jax.make_jaxpr(arrays_of)(*(args[each] for each in places))
     except jax.errors.JAXTypeError:  # outside jit, the loss may branch on its values
-        return []
-    jaxpr, _ = dce_jaxpr(traced.jaxpr, [True], instantiate=True)
+        return fun, []
+    return replay, _data_of(traced)
+
+
+def _data_of(traced: Any) -> list[tuple[Any, dict[str, Any]]]:
+    """Returns each array that meets the weights on the way to the first result, with its names."""
+    is_loss = [number == 0 for number in range(len(traced.jaxpr.outvars))]
+    jaxpr, _ = dce_jaxpr(traced.jaxpr, is_loss, instantiate=True)
     given = dict(zip(jaxpr.constvars, traced.consts))
     meetings = list(_meetings(jaxpr, [each for each in given if _may_be_data(each.aval)]))
     before_weights, _ = dce_jaxpr(
