@@ -13,6 +13,7 @@ from itertools import takewhile
 
 from msgspec.structs import replace
 
+from stoker.advisor.judging.causes import Cause
 from stoker.advisor.report.schema import Finding, Report
 from stoker.advisor.report.text import printable, shortened
 from stoker.advisor.units import counted
@@ -131,7 +132,11 @@ def _finding_slots(report: Report) -> Iterator[_Slot]:
     if not report.findings:
         return
     first = report.findings[0]
-    guilty = next((each for each in report.findings if each.location), first)
+    located = [each for each in report.findings if each.location]
+    # Where a change of code outranks more workers, its line is shown in place of the loader's.
+    if first.cause == Cause.TOO_FEW_WORKERS and report.plan and not report.plan[0].settings:
+        located.sort(key=lambda each: each.location == first.location)
+    guilty = next(iter(located), first)
     if guilty is not first:
         yield _list([row("Cause", first)], noun="finding")
     yield _list([row("Cause" if guilty is first else "Also", guilty)], noun="finding")

@@ -74,6 +74,14 @@ def test_a_tuning_shows_its_change_and_how_to_apply_it():
     assert TUNE.plan[0].diff in printed(replace(TUNE, gaps=[]))
 
 
+def test_the_slow_line_is_shown_where_its_fix_leads():
+    text = printed(replace(RUN, plan=[schema.PlanItem(action="Make it cheaper.")]))
+
+    assert RUN.findings[0].cause == "too_few_workers"
+    assert RUN.findings[1].location.source in text
+    assert "stoker tune -- " in text
+
+
 def test_gaps_come_in_order_before_the_bar():
     text = printed(replace(RUN, gaps=[f"Gap number {number}." for number in range(20)]))
 

@@ -53,6 +53,25 @@ def test_the_fix_that_gains_most_leads_the_plan(model_ms, code_leads, tmp_path):
     assert free_speedup == pytest.approx(100 / (model_ms + 2), rel=0.35)
 
 
+@pytest.mark.alone
+def test_code_that_lets_go_of_the_gil_for_moments_is_not_taken_for_collation(tmp_path):
+    report = jobs.run_job(
+        tmp_path,
+        """
+        WORDS = [f"w{number}" for number in range(6000)]
+        class Texts(Slow):
+            def __getitem__(self, index):
+                return torch.tensor([float(WORDS.index(word)) for word in WORDS[::300]][:4])
+        for batch in DataLoader(Texts(64 * 70), batch_size=64):
+            step(batch)
+        """,
+    ).report
+
+    first = report.pipeline[0]
+    assert (first.kind, first.name) == ("transform", "Texts.__getitem__")
+    assert first.share > 0.85
+
+
 def test_torch_compile_gains_no_graph_breaks_or_frames(tmp_path):
     script = jobs.write_job(
         tmp_path,

@@ -10,6 +10,7 @@ from __future__ import annotations
 import _thread
 import os
 import random
+import resource
 import signal
 import sys
 import threading
@@ -24,6 +25,9 @@ from .hooks import safely
 _QUICK_SWITCH_S = 0.00005
 # The thread wakes this early, as getting the GIL can take the usual 5 ms switch interval.
 _LEAD_S = 0.006
+# It wakes earlier once it has been starved of the GIL, and forgets that from sample to sample.
+_LEAD_KEPT_SHARE = 0.99
+_SPARE_SLEEPS = 2
 _FIRST_GAP_S = 0.004
 _LAST_GAP_S = 0.2
 # Gaps reach their last length in this long. Samples of a thread that runs cost it time, so they
@@ -31,6 +35,7 @@ _LAST_GAP_S = 0.2
 _SETTLING_S, _QUICK_SETTLING_S = 60, 5
 # A running thread stands still for about this long while it hands over the GIL.
 _HAND_OVER_S = 0.0003
+_SLOW_WAKE_S = 0.001
 _FUTEX_CALL = {"x86_64": "202", "aarch64": "98", "ppc64le": "221"}.get(os.uname().machine)
 
 
@@ -66,23 +71,28 @@ class ThreadClocks:
 
     def was_passed_over(self) -> bool:
         """Return whether other threads of the process ran since the mark, and hardly this one."""
-        marked_s, marked_cpu_s = self._mark
-        elapsed_s = perf_counter() - marked_s
-        own_s = (self.cpu_s() or 0) - (marked_cpu_s or 0)
-        others_s = time.process_time() - self._marked_process_s - own_s
+        elapsed_s, own_s, others_s = self._since_mark()
         return elapsed_s > 3 * _HAND_OVER_S and own_s < elapsed_s / 2 < others_s
 
     def state(self) -> int:
         """Return the thread's `sleep_state`. A busy one is spared /proc, which costs it the GIL."""
-        (marked_s, marked_cpu_s), cpu_s = self._mark, self.cpu_s()
-        elapsed_s = perf_counter() - marked_s
-        if (
-            cpu_s
-            and marked_cpu_s
-            and cpu_s - marked_cpu_s > max(elapsed_s - _HAND_OVER_S, 0.8 * elapsed_s)
-        ):
+        elapsed_s, own_s, others_s = self._since_mark()
+        if own_s > max(elapsed_s - _HAND_OVER_S, 0.8 * elapsed_s):
             return stacks.RUNNING
-        return sleep_state(self._task)
+        state = sleep_state(self._task)
+        # Where a virtual core wakes slowly, the thread may still be waiting for the sampler's GIL.
+        if state == stacks.LOCKED and own_s > max(elapsed_s / 4, 2 * others_s):
+            time.sleep(_SLOW_WAKE_S)
+            if self._since_mark()[1] > own_s:
+                return stacks.RUNNING
+        return state
+
+    def _since_mark(self) -> tuple[float, float, float]:
+        """Return seconds of wall time, of the thread's CPU, and of the other threads' CPU."""
+        marked_s, marked_cpu_s = self._mark
+        own_s = (self.cpu_s() or 0) - (marked_cpu_s or 0)
+        others_s = time.process_time() - self._marked_process_s - own_s
+        return perf_counter() - marked_s, own_s, others_s
 
     def cpu_s(self) -> float | None:
         try:
@@ -123,6 +133,8 @@ class Sampler:
     ) -> None:
         self._clocks = clocks
         self._aged_s = perf_counter()
+        self._lead_s = _LEAD_S
+        self._counts = (0.0, 0.0)
         self._on_sample = on_sample
         self._on_tick = on_tick
         self._random = random.Random()  # never the job's generator
@@ -156,24 +168,48 @@ class Sampler:
         if self._clocks.feeds_gpu:  # fairly even ones miss fewer of the device's idle moments
             gap = self._random.uniform(0.5, 1.5)
         due_s = now_s + mean_gap_s * gap
-        if self._stopped_by(due_s - _LEAD_S):
+        wake_s = max(due_s - self._lead_s, now_s)
+        if self._stopped_by(wake_s):
             return False
-        self._clocks.mark()
-        usual_s = sys.getswitchinterval()
+        usual_s, waited_s = sys.getswitchinterval(), perf_counter() - wake_s
+        self._lead_s = max(_LEAD_KEPT_SHARE * self._lead_s, _LEAD_S)
+        if waited_s > _LEAD_S and self._was_starved(waited_s, usual_s):
+            self._lead_s = max(self._lead_s, 2 * waited_s)
+            if perf_counter() > due_s:  # the job is now at whichever call let this thread in
+                self._counts = self._read_counts()
+                self._on_tick()
+                return True
         sys.setswitchinterval(_QUICK_SWITCH_S)
         quick_s = sys.getswitchinterval()
         try:
+            if self._stopped_by(due_s - _LEAD_S):
+                return False
+            self._clocks.mark()
             if self._stopped_by(due_s):
                 return False
             raw_stack = stacks.capture_thread(self._clocks.ident)
             # Native code that holds the GIL delays the sample, and owns the delay.
             weight_s = mean_gap_s + max(perf_counter() - due_s, 0)
             self._on_sample(raw_stack, weight_s)
+            self._counts = self._read_counts()  # from here on, this thread can be starved again
         finally:
             if sys.getswitchinterval() == quick_s:
                 sys.setswitchinterval(usual_s)
         self._on_tick()
         return True
+
+    def _was_starved(self, waited_s: float, interval_s: float) -> bool:
+        """Return whether the job's thread kept the GIL by letting go of it often and briefly.
+
+        Each such moment wakes a waiter too late, and restarts its switch interval. Native code
+        that holds the GIL wakes it only once in each interval.
+        """
+        sleeps, cpu_s = (now - then for now, then in zip(self._read_counts(), self._counts))
+        return cpu_s > waited_s / 2 and sleeps > waited_s / interval_s + _SPARE_SLEEPS
+
+    def _read_counts(self) -> tuple[float, float]:
+        """Return how often this thread has slept, and the CPU seconds of the job's thread."""
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw, self._clocks.cpu_s() or 0
 
     def _stopped_by(self, deadline_s: float) -> bool:
         return self._keep_going.acquire(timeout=max(deadline_s - perf_counter(), 0))

@@ -247,4 +247,5 @@ def test_a_job_that_overrides_its_worker_count_is_told_so(tmp_path):
 
     assert report.tuning.result == "inconclusive"
     assert "overrides its worker count" in report.summary
+    assert report.loaders[0].location.source.startswith("loader = Kept(")
     assert not any(item.settings for item in report.plan)
