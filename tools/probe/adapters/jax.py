@@ -45,7 +45,7 @@ ADAPTER = JaxAdapter()
 
 def call_after_each(hook: Any) -> None:
     """Have JAX call the hook after each compiled function, unless it has one already."""
-    api = sys.modules["jax._src.api"]
+    api: Any = sys.modules["jax._src.api"]
     if not hasattr(api, "_post_hook_state"):
         if (state := api.jax_jit.global_state()).post_hook is None:
             state.post_hook = hook
