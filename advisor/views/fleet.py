@@ -45,7 +45,9 @@ def _loss(of: FleetJob | Loss) -> str:
 
 
 def _bar(loss: Loss) -> Bar:
-    label = place(loss.location) if loss.location else loss.cause or "no single cause"
+    # Many teams have a train.py, so a line's source tells which one is meant.
+    at = loss.location
+    label = f"{place(at)} {at.source}".strip() if at else loss.cause or "no single cause"
     text = f"{_loss(loss)}, {counted(loss.runs, 'run')}"
     return Bar(shortened(label, _LABEL_CHARS), loss.gpu_hours_lost, text)
 

@@ -99,14 +99,20 @@ class OthersLoad:
 
     def __init__(self, job: tree.ProcessTree) -> None:
         self._job = job
-        self._started = self._reading()
+        self._began_s, self._before_s, self._own_s = self._reading()
+        self._cores: float | None = None
 
     def others_cores(self) -> float | None:
-        (began_s, before_s), (now_s, after_s) = self._started, self._reading()
-        # The kernel counts CPU time in ticks of 10 ms.
-        return max(after_s - before_s, 0) / (now_s - began_s) if now_s - began_s > 0.3 else None
+        """Returns the mean since the start, up to the last reading that had all of the job."""
+        now_s, others_s, own_s = self._reading()
+        # The kernel counts in ticks of 10 ms, and a process that ends takes its time with it.
+        if now_s - self._began_s > 0.3 and own_s >= self._own_s:
+            self._own_s = own_s
+            self._cores = max(others_s - self._before_s, 0) / (now_s - self._began_s)
+        return self._cores
 
-    def _reading(self) -> tuple[float, float]:
+    def _reading(self) -> tuple[float, float, float]:
+        """Returns the time, and the CPU seconds of other programs and of the job."""
         members, cpus = self._job.members(), set()
         own_s = time.process_time() + tree.cpu_s(members)
         for process in members:
@@ -114,4 +120,4 @@ class OthersLoad:
                 cpus.update(process.cpu_affinity())
         machine = enumerate(psutil.cpu_times(percpu=True))
         busy_s = sum(busy_seconds(times) for cpu, times in machine if cpu in cpus or not cpus)
-        return time.monotonic(), busy_s - own_s
+        return time.monotonic(), busy_s - own_s, own_s
