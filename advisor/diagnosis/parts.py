@@ -77,6 +77,7 @@ _MODEL_SHARE = 0.75
 _NO_GRAD = re.compile(r"/torch/utils/_contextlib\.py:decorate_context$")
 _LIGHTNING_STEP = re.compile(r"lightning.*/strategies/\w+\.py:training_step$")
 _ASSIGNMENT = re.compile(r"([\w\s,.()]+?)=(?!=)(.*)")
+_CALLED = re.compile(r"(\w+)\(")
 _VARIABLE = re.compile(r"(?<![\w.'\"])[A-Za-z_][\w.]*+(?!\()")
 
 
@@ -232,6 +233,14 @@ class _Namer:
             f.function for f in steps
         ]
 
+    def _is_argument_of_jax_step(self, stack: Stack) -> bool:
+        """Returns whether code on the step's line feeds it, and is not as in log(step(batch))."""
+        depth = self._loop_depth
+        if not depth or stack[:depth] != self._model_at or not stack[depth:]:
+            return False
+        outermost = _CALLED.search(stack[depth - 1].source)
+        return not outermost or outermost[1] != stack[depth].function
+
     def _kind(self, phase: str, sample: Seen) -> Kind | None:
         activity = sample.activity
         if phase in ("wait", "restart", "reduce", "opaque"):
@@ -251,6 +260,7 @@ class _Namer:
             phase == "forward" and not follows_update and runs_before(sample.stack, self._model_at)
         )
         draws_next = not self._has_loader and draws_next_batch(sample.stack, self._model_at)
+        is_ahead |= self._is_argument_of_jax_step(sample.stack)
         leads_model = (is_ahead or draws_next) and activity not in MODEL_WORK
         if activity is Activity.SYNC and (self._on_gpu or not leads_model):
             return SYNCS

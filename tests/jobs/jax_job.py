@@ -26,6 +26,9 @@ step = update if sys.argv[1] == "eager" else jax.jit(update)
 if sys.argv[1] == "compiled":
     step = step.lower(weights, read_batch(0)).compile()
 for _ in itertools.count():
+    if sys.argv[1] == "argument":
+        weights, loss = step(weights, read_batch(0.03))
+        continue
     earlier = weights
     batch = read_batch(0.008 if sys.argv[1] == "hidden" else 0.03)
     earlier.block_until_ready()

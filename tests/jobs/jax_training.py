@@ -40,7 +40,16 @@ def update_twice(weights, batch, key):
 
 
 step = update
-if STYLE != "eager":
+if STYLE == "pmap":
+    jax.config.update("jax_num_cpu_devices", 2)
+    mapped = jax.pmap(update, "devices", in_axes=(None, 0, None), out_axes=0)
+
+    def step(weights, batch, key):
+        # Only the second device gets the batch, so a proof must look at both.
+        both = jax.tree.map(lambda each: np.stack([0 * each, each]), batch)
+        return weights, mapped(weights, both, key)[1]
+
+elif STYLE != "eager":
     step = jax.jit(update_twice if STYLE == "scan" else update, donate_argnums=0)
 weights = jnp.zeros((768, 5))
 for epoch in range(2):

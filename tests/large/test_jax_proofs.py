@@ -50,6 +50,7 @@ def test_a_right_patch_is_proven_by_the_time_of_each_gradient(tmp_path):
     [
         ("jit", ('batch["image"].reshape', 'batch["image"].astype("float16").reshape'), "image"),
         ("eager", ("chosen % 5", "chosen % 4"), "label"),
+        ("pmap", ("chosen % 5", "chosen % 4"), "label"),
     ],
 )
 def test_a_wrong_patch_is_caught_inside_the_step_or_before_it(style, edit, field, tmp_path):

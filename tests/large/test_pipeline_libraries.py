@@ -63,7 +63,7 @@ def test_a_hugging_face_stream_gets_workers_up_to_its_shards(tmp_path):
     assert report.predictions.changes[0].speedup > 2
 
 
-@pytest.mark.parametrize("kind", ["jit", "compiled", "eager"])
+@pytest.mark.parametrize("kind", ["jit", "compiled", "eager", "argument"])
 def test_jax_steps_are_counted_and_end_the_job(kind, tmp_path):
     needs("jax")
 

@@ -18,6 +18,7 @@ import jax
 import jax.extend.core
 import numpy as np
 from jax._src import api
+from jax._src.core import unsafe_get_axis_names
 from jax.ad_checkpoint import checkpoint_name
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.tree_util import tree_leaves, tree_map
@@ -69,12 +70,18 @@ class JaxSteps:
     def _note_gradient(self, loss: Any, data: list[tuple[Any, dict[str, Any]]]) -> None:
         names = [each for _, each in data]
 
-        def note(loss: Any, *values: Any) -> None:
-            named = list(zip(map(np.asarray, values), names))
-            self._log.note_step(named, loss=float(np.nan_to_num(float(loss))))
+        def note(device: Any, loss: Any, *values: Any) -> None:
+            if device == 0:
+                named = list(zip(map(np.asarray, values), names))
+                self._log.note_step(named, loss=float(np.nan_to_num(float(loss))))
 
         if self._log.request["compares"]:
-            jax.debug.callback(note, loss, *(value for value, _ in data))
+            device, values = 0, [value for value, _ in data]
+            # Under pmap or shard_map, devices call back in any order, so the first speaks for all.
+            if axes := tuple(each for each in unsafe_get_axis_names() if isinstance(each, str)):
+                device = jax.lax.axis_index(axes)
+                values = [jax.lax.all_gather(each, axes, tiled=True) for each in values]
+            jax.debug.callback(note, device, loss, *values)
         elif isinstance(loss, jax.core.Tracer):
             checkpoint_name(loss, _MARK)
         else:
