@@ -13,7 +13,6 @@ from itertools import takewhile
 
 from msgspec.structs import replace
 
-from stoker.advisor.judging.causes import Cause
 from stoker.advisor.report.schema import Finding, Report
 from stoker.advisor.report.text import printable, shortened
 from stoker.advisor.units import counted
@@ -134,7 +133,7 @@ def _finding_slots(report: Report) -> Iterator[_Slot]:
     first = report.findings[0]
     located = [each for each in report.findings if each.location]
     # Where a change of code outranks more workers, its line is shown in place of the loader's.
-    if first.cause == Cause.TOO_FEW_WORKERS and report.plan and not report.plan[0].settings:
+    if first.cause == "too_few_workers" and report.plan and not report.plan[0].settings:
         located.sort(key=lambda each: each.location == first.location)
     guilty = next(iter(located), first)
     if guilty is not first:
