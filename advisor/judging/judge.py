@@ -74,8 +74,8 @@ def judge(
     their gain and their findings' rank, then `closing`. Of two that clash, the earlier stays.
     """
     found = ranked(diagnoses)
-    urgent = _by_gain(each for each in found if each.breaks_job)
-    others = _by_gain(each for each in found if not each.breaks_job)
+    urgent = _by_gain([each for each in found if each.breaks_job])
+    others = _by_gain([each for each in found if not each.breaks_job])
     remedies = _without_clashes([*urgent, *leading, *others])[:max_remedies]
     if any(each.remedies and each.finding.cause not in OUTSIDE_THE_PIPELINE for each in found):
         closing = [item for item in closing if item.kind != FixKind.KEEP_THE_PIPELINE]
@@ -120,10 +120,12 @@ def _with_line(item: PlanItem, suspect: Diagnosis) -> PlanItem:
     return item
 
 
-def _by_gain(diagnoses: Iterable[Diagnosis]) -> list[PlanItem]:
+def _by_gain(diagnoses: Sequence[Diagnosis]) -> list[PlanItem]:
+    # A change of code that is written out, with its gain, beats one that is only hoped for.
+    is_written = any(item.code and item.speedup for each in diagnoses for item in each.remedies)
     gains: list[tuple[float, PlanItem]] = []
     for each in diagnoses:
-        likely = _LIKELY_SHARE * (each.most_speedup or 0)
+        likely = 0 if is_written else _LIKELY_SHARE * (each.most_speedup or 0)
         for number, item in enumerate(each.remedies):
             gains.append((item.speedup or (likely if number == 0 and likely > 1 else 0), item))
     return [item for _, item in sorted(gains, key=lambda pair: -pair[0])]
