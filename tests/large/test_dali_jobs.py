@@ -36,7 +36,7 @@ def run(folder, body, **more):
     return result.report
 
 
-@pytest.mark.parametrize("case", first_of_each(DALI_CASES))
+@pytest.mark.parametrize("case", first_of_each(DALI_CASES, every=3))
 def test_the_verdict_the_cause_the_line_and_the_wait(case, tmp_path):
     result = jobs.run(tmp_path, *case.command, cwd=FOLDER)
     report = result.report

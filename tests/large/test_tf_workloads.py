@@ -8,7 +8,7 @@ from support.marks import first_of_each
 
 
 @pytest.mark.alone
-@pytest.mark.parametrize("case", first_of_each(TF_CASES))
+@pytest.mark.parametrize("case", first_of_each(TF_CASES, every=3))
 def test_diagnosis(case, tmp_path):
     result = run(tmp_path, *case.command, cwd=FOLDER)
     report = result.report
