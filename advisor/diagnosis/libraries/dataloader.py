@@ -74,11 +74,12 @@ class DataLoader(Library):
             f"and {duration(pipeline.rest_s)} to train on."
         )
         allowed = f"This rank may use {counted(cores.for_rank, 'core')}."
+        now = self.costs() if pipeline.is_counted and pipeline.stages else None
         return WorkerPool(
             wait_share=wait_share,
             size=count,
             evidence=[times, allowed] if pipeline.is_counted else [allowed],
-            stages=[self._stage(name, tally) for name, tally in pipeline.stages.items()],
+            stages=[self._stage(name, tally, now) for name, tally in pipeline.stages.items()],
             has_every_stage=True,
             blocked_share=pipeline.fetch.blocked_share,
             starved_share=0
@@ -90,10 +91,9 @@ class DataLoader(Library):
             more_prefetch=_deeper_prefetch(pipeline) if count and pipeline.is_uneven else None,
         )
 
-    def _stage(self, name: StageName, tally: Tally) -> Stage:
+    def _stage(self, name: StageName, tally: Tally, now: Costs | None) -> Stage:
         pipeline = self.pipeline
         apart = name.kind == "sampler" and pipeline.settings.num_workers
-        now = self.costs() if pipeline.is_counted else None
         freed = costs_without_stage(now, pipeline, name) if now else None
         return Stage(
             kind=name.kind,
