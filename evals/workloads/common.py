@@ -1,5 +1,6 @@
 """What the workloads share: a model, a loop that times its own waits, and work of a set length."""
 
+import atexit
 import itertools
 import json
 import os
@@ -66,6 +67,7 @@ def epochs(loader: Iterable[Any]) -> Iterator[Any]:
 
 def join_ranks(model: nn.Module) -> nn.Module:
     dist.init_process_group("gloo")
+    atexit.register(time.sleep, 0.5)  # Gloo aborts a rank that ends before its threads are done
     return nn.parallel.DistributedDataParallel(model)
 
 

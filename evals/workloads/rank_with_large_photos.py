@@ -1,5 +1,6 @@
 """Rank 0's share of the files holds far larger photos than rank 1's."""
 
+import time
 from typing import Any
 
 import torch.distributed as dist
@@ -27,4 +28,4 @@ dist.init_process_group("gloo")
 stem = [nn.Conv2d(16, 160, 3, padding=1), nn.Conv2d(160, 160, 3, padding=1), nn.Conv2d(160, 1, 1)]
 model = nn.parallel.DistributedDataParallel(network(PIXELS // 16, *stem, depth=0))
 fit(model, DataLoader(Share(dist.get_rank()), batch_size=8), count=45)
-dist.destroy_process_group()
+time.sleep(0.5)  # Gloo aborts a rank that ends before its threads are done

@@ -22,7 +22,7 @@ RANKS = """
             return torch.full((4,), float(index))
     for batch in DataLoader(Data(), sampler={indices}):
         step(batch)
-    dist.destroy_process_group()
+    time.sleep(0.5)  # Gloo aborts a rank that ends before its threads are done
 """
 DDP = "torch.nn.parallel.DistributedDataParallel({})"
 
@@ -79,6 +79,7 @@ def test_validation_on_one_rank_is_no_hang_and_is_named(tmp_path):
             if dist.get_rank() == epoch == 0:
                 for batch in DataLoader(Slow(80, 0.02)):  # validation
                     inner(batch)
+        time.sleep(0.5)  # Gloo aborts a rank that ends before its threads are done
         """,
     )
     command = [sys.executable, *TORCHRUN, "--nproc-per-node=2", script]

@@ -5,6 +5,7 @@ import re
 import subprocess
 import time
 from contextlib import suppress
+from signal import strsignal
 
 import psutil
 
@@ -23,6 +24,8 @@ _OUT_OF_MEMORY = re.compile(
 )
 _BLOCKED_WRITE = re.compile(r"Permission denied|Read-only file system|cannot be opened")
 _ERROR_LINE = re.compile(r"^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception)\b.*)", re.MULTILINE)
+# Of torchrun's last lines, for a rank that ended without an exception.
+_FIRST_FAILED_RANK = re.compile(r"Root Cause.*?rank +: (\d+).*?exitcode +: (-?\d+)", re.DOTALL)
 _TAIL_BYTES = 20_000
 
 
@@ -75,8 +78,14 @@ class Launch:
             log.seek(max(log.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
             tail = self._sandbox.with_real_paths(log.read()).decode(errors="replace")
         last_line = tail.strip().rpartition("\n")[2][-300:]
-        detail = last_error(tail) or f"It exited with status {self._job.returncode}. {last_line}"
-        if _OUT_OF_MEMORY.search(tail) or self._job.returncode == -9:
+        who, status = "It", self._job.returncode
+        if rank := _FIRST_FAILED_RANK.search(tail):
+            who, status, last_line = f"Rank {rank[1]}", int(rank[2]), ""
+        how = (
+            f"got a signal: {strsignal(-status)}" if status < 0 else f"exited with status {status}"
+        )
+        detail = last_error(tail) or f"{who} {how}. {last_line}"
+        if _OUT_OF_MEMORY.search(tail) or status == -9:
             return TrialResult(status="out_of_memory", detail=detail.strip())
         if is_blocked_write(detail):
             return TrialResult(status="ended", detail=detail.strip())

@@ -11,7 +11,7 @@ from support import gpu_jobs, jobs
 pytestmark = pytest.mark.long
 
 TRAIN = """\
-import sys, time
+import os, sys, time
 import torch
 from reading import read
 torch.set_num_threads(1)
@@ -33,6 +33,15 @@ for epoch in range(2):
         time.sleep(0.01)
         model(images).mean().backward()
 open("done", "w").close()
+"""
+# As on a busy machine, Gloo's threads let go of the last collective only when Python is ending.
+LATE_GLOO = """\
+cpus = sorted(os.sched_getaffinity(0))
+for task in map(int, os.listdir("/proc/self/task")):
+    os.sched_setaffinity(task, {cpus[torch.distributed.get_rank() % len(cpus)]})
+    if "gloo_run" in open(f"/proc/self/task/{task}/comm").read():
+        os.sched_setscheduler(task, os.SCHED_IDLE, os.sched_param(0))
+torch.distributed.all_reduce(torch.ones(1))
 """
 READING = """\
 import sys, time
@@ -115,6 +124,7 @@ def test_a_patch_that_breaks_the_job_fails_with_its_error(folder):
 
 
 def test_the_working_tree_is_proven_against_a_revision_on_two_ranks(folder):
+    (folder / "train.py").write_text(TRAIN + LATE_GLOO)
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "Slow"]):
         subprocess.run([*git, *words], cwd=folder, check=True)
@@ -126,6 +136,16 @@ def test_the_working_tree_is_proven_against_a_revision_on_two_ranks(folder):
 
     assert (status, report.proof.data) == (0, "identical"), report.failures
     assert "The job was not seen to load unused.py." in report.gaps
+
+
+def test_a_rank_that_dies_without_an_exception_is_named_with_its_signal(folder):
+    command = [sys.executable, *gpu_jobs.TWO_RANKS.split(), "train.py", "--ranks"]
+    dying = 'import os, time\nos.abort() if os.environ["RANK"] == "1" else time.sleep(60)\n'
+    (folder / "train.py").write_text(dying + TRAIN)
+
+    _, report = prove(folder, "-", command=command, **patch(READING, FASTER))
+
+    assert report.proof.reason == "The job as it is failed: Rank 1 got a signal: Aborted."
 
 
 def test_added_words_give_a_command_to_paste_and_too_small_a_budget_names_a_larger(folder):

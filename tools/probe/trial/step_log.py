@@ -21,7 +21,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
-from time import monotonic
+from time import monotonic, sleep
 from types import ModuleType
 from typing import IO, Any
 
@@ -34,6 +34,7 @@ from .stopwatch import Clock, Moment
 
 _WRITING_GAP_S = 0.1
 _SIGN_OF_LIFE_S = 0.5
+_LAST_COLLECTIVE_S = 0.5
 
 
 def install(folder: str, request: dict[str, Any]) -> None:
@@ -261,6 +262,9 @@ class StepLog:
             # They stay open until the process ends.
             self._events = open(path, "a", encoding="ascii")  # noqa: SIM115
             self._pictures = open(os.path.join(self._folder, f"pictures-{self.rank}"), "ab", 0)  # noqa: SIM115
+            if self._rank_and_size()[1] > 1:
+                # Gloo aborts a rank whose Python shuts down before a thread drops its last work.
+                atexit.register(sleep, _LAST_COLLECTIVE_S)
             atexit.register(self._write, is_last=True)
         return self._events
 
