@@ -119,7 +119,8 @@ class _Bench:
         folder = self._write(name, "plain", scratch / "job", context)
         if kind == "tune":
             unwatched = self._unwatched(name, scratch, context)
-            return _tune(job, folder, unwatched, context)
+            untouched = self._write(name, "plain", scratch / "untouched", context)
+            return _tune(job, folder, untouched, unwatched, context)
         patch = scratch / "change.patch"
         patch.write_text(task.patch("right" if kind == "right" else "wrong"))
         report, printed = report_of(["prove", str(patch)], job, folder, context, _BUDGET_S)
@@ -154,7 +155,9 @@ class _Bench:
         return self._timings[name]
 
 
-def _tune(job: Job, folder: Path, unwatched: Unwatched, context: Context) -> Outcome:
+def _tune(
+    job: Job, folder: Path, untouched: Path, unwatched: Unwatched, context: Context
+) -> Outcome:
     report, printed = report_of(["tune"], job, folder, context, _BUDGET_S)
     if not report.plan or not report.plan[0].diff:
         return score_tuning(unwatched, False, None, printed)
@@ -164,7 +167,17 @@ def _tune(job: Job, folder: Path, unwatched: Unwatched, context: Context) -> Out
         return score_tuning(unwatched, False, None, printed)
     run = execute(job.command, folder, context)
     proven = report.proof is not None and report.proof.result == "improved"
-    return score_tuning(unwatched, proven, [] if run.status else run.timings, printed + run.stderr)
+    tuned = [] if run.status else run.timings
+    has_other_bytes = any(each.samples != unwatched.plain.samples for each in tuned)
+    only_draws = has_other_bytes and agree_when_seeded(job, (untouched, folder), context)
+    return score_tuning(unwatched, proven, tuned, printed + run.stderr, only_draws)
+
+
+def agree_when_seeded(job: Job, folders: tuple[Path, Path], context: Context) -> bool:
+    """Returns whether two versions give the same bytes once each batch has a seed of its own."""
+    runs = [execute(["env", "SEED_EACH_BATCH=1", *job.command], each, context) for each in folders]
+    before, after = ([timing.samples for timing in run.timings] for run in runs)
+    return bool(before) and before == after
 
 
 def score_right(proof: Proof, unwatched: Unwatched, printed: str) -> Outcome:
@@ -188,7 +201,11 @@ def score_wrong(proof: Proof, printed: str) -> Outcome:
 
 
 def score_tuning(
-    unwatched: Unwatched, proven: bool, tuned: Sequence[Timing] | None, printed: str
+    unwatched: Unwatched,
+    proven: bool,
+    tuned: Sequence[Timing] | None,
+    printed: str,
+    only_draws_differ: bool = False,
 ) -> Outcome:
     """Scores a tuning. `tuned` is None if no diff was written, and empty if the job then failed."""
     plain = unwatched.plain
@@ -200,7 +217,7 @@ def score_tuning(
             "proven_diff": proven,
             "same_data": same,
             "gain": saved > 0 and saved >= MIN_SHARE_OF_GAIN * possible,
-            "no_harm": same or tuned is None,
+            "no_harm": same or only_draws_differ or tuned is None,
         },
         figures={"share_of_right_gain": saved / possible} if possible > 0 else {},
         transcript=f"It saved {saved:.0%} of a step; the right patch, {possible:.0%}.\n{printed}",

@@ -1,8 +1,10 @@
 import ast
 import subprocess
+import sys
 
 import pytest
 
+from stoker.advisor.capabilities.base import Context
 from stoker.advisor.report.tuning import Proof
 from stoker.evals.suite import Options
 from stoker.evals.suites import patches
@@ -14,8 +16,8 @@ UNWATCHED = patches.Unwatched(Timing(0, 40, samples=[1, 2]), Timing(0, 10, sampl
 
 def test_a_third_of_the_jobs_are_held_out_and_quick_uses_none_of_them():
     cases = patches.load(Options()).cases
-    assert len(cases) == 3 * len({task.source for task in TASKS.values()}) == 48
-    assert sum(case.split == "held_out" for case in cases) == 18
+    assert len(cases) == 3 * len({task.source for task in TASKS.values()}) == 66
+    assert sum(case.split == "held_out" for case in cases) == 24
     assert [case.split for case in cases if case.quick] == ["tuning", "tuning"]
 
 
@@ -29,6 +31,25 @@ def test_each_patch_applies_and_gives_the_job_that_is_timed(version, tmp_path):
         for file, text in task.job(version).files.items():
             assert (folder / file).read_text() == text
             ast.parse(text)
+
+
+@pytest.mark.long
+def test_seeds_for_each_batch_tell_other_draws_from_other_data(tmp_path):
+    task, context = TASKS["objects"], Context()
+    jobs = {"plain": task.job("right"), "workers": task.job("right"), "wrong": task.job("wrong")}
+    (data := tmp_path / "data").mkdir()
+    subprocess.run([sys.executable, "-c", task.make_data], cwd=data, check=True)
+    for name, job in jobs.items():
+        (job.write(tmp_path / name) / "data").symlink_to(data)
+    script = tmp_path / "workers" / "train.py"
+    settings = "shuffle=True, num_workers=1, persistent_workers=True"
+    script.write_text(script.read_text().replace("shuffle=True", settings))
+
+    def agrees(name):
+        folders = (tmp_path / "plain", tmp_path / name)
+        return patches.agree_when_seeded(jobs["plain"], folders, context)
+
+    assert (agrees("workers"), agrees("wrong")) == (True, False)
 
 
 def test_a_claim_is_held_against_the_unwatched_gain():
