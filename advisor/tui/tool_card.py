@@ -21,7 +21,7 @@ from stoker.advisor.units import counted, duration
 from stoker.advisor.views import brief
 from stoker.advisor.views.blocks import Code, Headline
 from stoker.advisor.views.export import report_view
-from stoker.advisor.views.job import BARS
+from stoker.advisor.views.gpu import BARS
 from stoker.advisor.views.terminal import Folded, draw, spaced
 
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"

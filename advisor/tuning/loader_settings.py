@@ -14,6 +14,7 @@ from stoker.advisor.diagnosis.libraries.dataloader import (
 )
 from stoker.advisor.diagnosis.pipeline import Pipeline
 from stoker.advisor.diagnosis.profile import JobProfile
+from stoker.advisor.diagnosis.stacks import locate_loader
 from stoker.advisor.judging.fixes import worker_needs
 from stoker.advisor.report.schema import PlanItem, Report
 from stoker.advisor.report.text import place
@@ -71,9 +72,9 @@ def propose(
     )
     if change.settings:
         sentences.append("The proof set that from outside, as no diff or flag could.")
-    built = [each.loader.built_at for each in pipeline.rank.trainer.ledgers if each.loader]
-    lines = [[f for f in pipeline.rank.trainer.resolve(each) if f.is_users][-1:] for each in built]
-    is_shared = lines.count([frame for frame in built_at if frame.is_users][-1:]) > 1
+    trainer = pipeline.rank.trainer
+    lines = [locate_loader(trainer, each.loader) for each in trainer.ledgers if each.loader]
+    is_shared = lines.count(locate_loader(trainer, pipeline.loader)) > 1
     item = PlanItem(
         action=" ".join(sentences),
         settings=dict(settings),

@@ -17,6 +17,7 @@ from stoker.advisor.views import (
     tuning,
 )
 from stoker.advisor.views.blocks import Block, ByMedium, Code, Fields, Guide, Headline, Notes
+from stoker.advisor.views.gpu import gpu_blocks
 
 Detail = Literal["brief", "full"]
 
@@ -63,7 +64,7 @@ def _whole(report: Report) -> Iterator[Block]:
         yield from tuning.prediction_blocks(report.predictions)
     yield from job.process_blocks(report)
     for each in report.gpus:
-        yield from job.gpu_blocks(each)
+        yield from gpu_blocks(each)
     if report.runs:
         yield from job.run_blocks(report.runs)
     for hit in report.hits:

@@ -7,6 +7,7 @@ from stoker.advisor.report.text import shortened
 from stoker.advisor.units import duration, gibibytes, milliseconds, or_missing, percent
 from stoker.advisor.views import job
 from stoker.advisor.views.blocks import Block, Field, Fields, Headline, Series, Table
+from stoker.advisor.views.gpu import spark
 from stoker.tools.evidence.job import Pace
 
 _TEXT_COLUMNS = 26
@@ -32,7 +33,7 @@ def blocks(report: Report, columns: int = 80) -> Iterator[Block]:
                 f"{gpu.index} {gpu.name or ''}",
                 percent(gpu.utilization_share),
                 or_missing(gibibytes, gpu.peak_memory_bytes),
-                "".join(map(job.spark, gpu.utilization_timeline[-20:])),
+                "".join(map(spark, gpu.utilization_timeline[-20:])),
             ]
             for gpu in report.gpus
         ]
@@ -46,8 +47,8 @@ def _pace_rows(points: Sequence[Pace]) -> Iterator[Field]:
     if not points:
         return
     now, top_ms = points[-1], max(point.step_ms for point in points) or 1
-    steps = "".join(job.spark(point.step_ms / top_ms) for point in points)
-    waits = "".join(job.spark(point.input_wait_share) for point in points)
+    steps = "".join(spark(point.step_ms / top_ms) for point in points)
+    waits = "".join(spark(point.input_wait_share) for point in points)
     yield Field("Step", f"{milliseconds(now.step_ms):<8}", "mark", steps)
     yield Field("Wait", f"{percent(now.input_wait_share):<8}", "bad", waits)
     span = duration(max(now.unix_s - points[0].unix_s, 0))
