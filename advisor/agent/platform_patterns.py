@@ -82,6 +82,8 @@ COST_FIGURES = {
     "filesystem_price": rf"{_FILES}{_LINK}{_PRICE}{_A_MONTH}",
     "request_price": rf"{_PRICE}{_PER}(?:1000|mil|thousand) (?:reads|requests|leituras|gets)",
 }
+_A_SECOND = rf"([1-9]\d{{0,6}}) (?:samples|images|amostras|imagens){_PER}(?:s|sec|second|segundo)\b"
+GPU_RATE = rf"{_A_SECOND}{_PER}gpu\b|\b(?:each|cada) gpu \w+ {_A_SECOND}"
 CHECKPOINTS = _any_case(
     rf"(?:{_SIZE} checkpoints?|checkpoints? (?:of|de) {_SIZE}) (?:every|a cada) {_NUMBER} ?([smh])"
 )

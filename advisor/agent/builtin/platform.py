@@ -67,6 +67,8 @@ def size_call(words: str, job: str | None) -> Call | None:
         every_s = float(saving[3]) * {"s": 1, "m": 60, "h": 3600}[saving[4].lower()]
         costs |= {"checkpoint_bytes": saving[1] or saving[2], "checkpoint_every": every_s}
     given = _figures(words, patterns.SIZING_FIGURES)
+    if "step_ms" not in given and (rate := _figures(words, {"batch": asks.GPU_RATE})):
+        given |= {**rate, "step_ms": 1000}  # only their ratio counts
     values = {"gpus": gpus and gpus[1], **given, **costs}
     if gpus and len(given) == len(patterns.SIZING_FIGURES):
         return Call.parse(SIZE, values)

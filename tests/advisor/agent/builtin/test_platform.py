@@ -53,6 +53,15 @@ def test_each_price_and_rate_goes_to_its_own_storage():
     assert given.dataset_bytes is None
 
 
+@pytest.mark.parametrize(
+    "rate", ["2,500 samples/s per GPU", "each GPU reads 2500 images a second, at batch 64"]
+)
+def test_a_gpus_rate_stands_for_its_batch_and_step(rate):
+    given = platform.size_call(f"S3 or Lustre for 256 GPUs? 110 KB samples, {rate}", None).arguments
+    assert given.batch * 1000 / given.step_ms == 2500
+    assert not platform.size_call("S3 or Lustre for 8 GPUs? 110 KB samples, 2500 samples/s", None)
+
+
 def test_the_request_comes_from_the_measurement():
     request = Request(
         cores_per_gpu=11,
