@@ -49,8 +49,8 @@ _DECODERS = re.compile(
 )
 _DECODING_CALLS = re.compile(r"\.(imdecode|imread|loads|decompress)\(|pickle\.load\(")
 _READERS = re.compile(
-    r"/(tarfile|socket|ssl|pathlib)\.py|/numpy/lib/.*:load$|/(h5py|lmdb|zarr|pyarrow|fsspec|http"
-    r"|botocore|urllib3?|requests|pathlib)/"
+    r"/(tarfile|socket|ssl|pathlib)\.py|/numpy/lib/.*:load$|/(h5py|lmdb|zarr|fsspec|http"
+    r"|botocore|urllib3?|requests|pathlib)/|/pyarrow/(?!compute)"
 )
 _NETWORK = re.compile(r"/(fsspec|botocore|s3transfer|urllib3?|requests|httpx|grpc|google/cloud)/")
 _READING_CALLS = re.compile(r"\b(open|read|pread|readinto|stat|listdir|fromfile)\(")

@@ -81,6 +81,17 @@ def files_after(diff: str, folder: Path) -> Files:
     return files
 
 
+def removed_lines(diff: str, folder: Path) -> set[tuple[str, int]]:
+    """Returns the file and the number of each line that the diff removes or replaces."""
+    return {
+        (str(_paths(part, folder)[0]), line.source_line_no)
+        for part in PatchSet(diff)
+        for hunk in part
+        for line in hunk
+        if line.is_removed and line.source_line_no
+    }
+
+
 def apply_diff(diff: str, folder: Path) -> list[str]:
     """Changes all of the diff's files or none, and returns their names."""
     try:

@@ -160,7 +160,7 @@ def _detail_of_values(field: Field, rows: list[int], size: float) -> str:
     differ = "differ, the first" if len(rows) > 1 else "differs,"
     return (
         f"{len(rows)} of {counted(len(field.digests), 'sample')} in `{field.name}` "
-        f"{differ} by about {100 * size:.3g}% of its norm."
+        f"{differ} by about {100 * size:g}% of its norm."
     )
 
 

@@ -2,13 +2,16 @@
 
 import shlex
 from collections.abc import Iterator
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from stoker.advisor.diagnosis.libraries.dataloader import PERSISTENCE_RISK
 from stoker.advisor.diagnosis.profile import JobProfile
+from stoker.advisor.judging.causes import OUTSIDE_THE_PIPELINE
 from stoker.advisor.judging.fixes import FixKind, Need, worker_needs
 from stoker.advisor.proving.conclusion import load_gaps, proven_item, summary_of
+from stoker.advisor.proving.diffs import removed_lines
 from stoker.advisor.report.schema import Finding, PlanItem, Report
 from stoker.advisor.report.text import place
 from stoker.advisor.report.tuning import Tuning
@@ -52,20 +55,29 @@ def conclude(
         ceiling_ms=in_ms(ceiling_s),
         tuning=_with_trials_figures(tuning, search) if search else tuning,
         proof=proof,
-        findings=_explained(report, found),
+        findings=_explained(report, found, command.cwd),
         plan=list(_plan(report.plan, found, command)),
         gaps=[*load_gaps(found.trials, job.cores.for_job), *_gaps(found), *report.gaps],
     )
 
 
-def _explained(report: Report, found: TuningResult) -> list[Finding]:
+def _explained(report: Report, found: TuningResult, folder: Path) -> list[Finding]:
     """Returns the findings, with the study's evidence on the code's own fault.
 
     Where a rewrite mends that fault, it comes first, and says why its line is slow.
     """
     reasons = found.best.evidence if found.best else []
     loaders = [loader.location for loader in report.loaders]
-    guilty = next((f for f in report.findings if f.location and f.location not in loaders), None)
+    diff = found.best.change.diff(folder) if found.best and reasons else None
+    rewritten = removed_lines(diff or "", folder)
+    places = [(f, f.location) for f in report.findings if f.location and f.location not in loaders]
+    places.sort(
+        key=lambda pair: (
+            (pair[1].file, pair[1].line) not in rewritten,
+            pair[0].cause in OUTSIDE_THE_PIPELINE,
+        )
+    )
+    guilty = places[0][0] if places else None
     if guilty is None:
         return report.findings
     lines = [*reasons, guilty.summary, *found.evidence, *guilty.evidence]

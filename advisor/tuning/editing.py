@@ -243,9 +243,17 @@ class Source:
         )
 
     def define(self, code: str, user: cst.CSTNode, is_method: bool) -> None:
-        """Adds a method after the method `user`, or a top-level definition above `user`."""
+        """Adds a method after the method `user`, or a definition above `user`.
+
+        That is at the top level, unless `user` is a nested function, whose variables it may need.
+        """
         if is_method:
             self.insert_after(user, code, blank_lines=1)
+            return
+        if isinstance(user, cst.FunctionDef) and (outer := self.enclosing(user, cst.FunctionDef)):
+            own = self.statement_of(user, outer)
+            self.insert_before(own, code)
+            self.edit(own, syntax.with_blank_line_before_last)
             return
         top = self.statement_of(user, self.module)
         number = self.module.body.index(cst.ensure_type(top, cst.BaseStatement))

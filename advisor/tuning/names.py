@@ -82,6 +82,20 @@ def changed_variables(nodes: Iterable[ast.AST]) -> set[str]:
     return {root_of(each) for each in changed_in_place(nodes)}
 
 
+def changed_around(source: Source, function: cst.FunctionDef) -> set[str]:
+    """Returns the variables of the functions around this one that may change once it is defined."""
+    if not (outer := source.enclosing(function, cst.FunctionDef)):
+        return set()
+    nodes = list(walk(source, [outer]))
+    loops = [n for each in nodes if isinstance(each, ast.For | ast.While) for n in ast.walk(each)]
+    statements = source.statements_of(outer)
+    position = statements.index(source.statement_of(function, outer))
+    set_later = set(names_set(source, statements[position + 1 :]))
+    shared = {name for each in nodes if isinstance(each, ast.Nonlocal) for name in each.names}
+    changed = (changed_variables(nodes) - {"self"}) | _stored(loops) | set_later | shared
+    return changed | changed_around(source, outer)
+
+
 def base_names(owner: ast.ClassDef) -> list[str]:
     """Returns the names of a class's bases, without their modules."""
     return [ast.unparse(base).rpartition(".")[2] for base in owner.bases]

@@ -55,6 +55,10 @@ class Region:
         return sum(value.size_bytes for value in self.outputs.values())
 
     @property
+    def stored_bytes(self) -> int:
+        return sum(value.stored_bytes for value in self.outputs.values())
+
+    @property
     def calls(self) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
         """The digests of each watched call's inputs and outputs."""
         count = min(len(value.digests) for value in (*self.inputs.values(), *self.outputs.values()))
@@ -106,7 +110,7 @@ def regions(study: Study) -> Sequence[Region]:
     found: list[Region] = []
     blocks = {}
     for site in study.sites:
-        if not (function := _outermost_function(site)):
+        if not (function := site.function):
             continue
         if not isinstance(site.node, cst.BaseExpression):
             blocks[site.source.parent(site.node)] = site.source, function
@@ -122,7 +126,7 @@ def regions(study: Study) -> Sequence[Region]:
 
 def regions_at(study: Study, site: Site) -> list[Region]:
     """Returns the regions that consist of this one site, however little time it takes."""
-    if not (function := _outermost_function(site)):
+    if not (function := site.function):
         return []
     if isinstance(site.node, cst.BaseExpression):
         return list(_of_expression(study, site, function))
@@ -130,12 +134,6 @@ def regions_at(study: Study, site: Site) -> list[Region]:
         return []
     region = _of_statements(study, [site], function)
     return [region] if region else []
-
-
-def _outermost_function(site: Site) -> cst.FunctionDef | None:
-    """Returns the site's function, unless that is nested in another."""
-    function = site.function
-    return None if function and site.source.enclosing(function, cst.FunctionDef) else function
 
 
 def _first_statements(source: Source, block: cst.CSTNode) -> list[cst.CSTNode]:
@@ -223,9 +221,14 @@ def may_go_stale(study: Study, region: Region, before: Sequence[cst.CSTNode] = (
     variables = {n.id for n in found if isinstance(n, ast.Name)}
     read = {f".{n.attr}" for n in found if isinstance(n, ast.Attribute)}
     read |= variables - local - names.own_names(source, region.function)
-    sets_globals = any(isinstance(n, ast.Global) for n in found)
+    sets_globals = any(isinstance(n, ast.Global | ast.Nonlocal) for n in found)
     is_unsteady = any(_UNSTEADY.fullmatch(name.lstrip(".")) for name in read)
-    if changed or sets_globals or is_unsteady:
+    if (
+        changed
+        or sets_globals
+        or is_unsteady
+        or read & names.changed_around(source, region.function)
+    ):
         return True
     classes = _classes_reached(study, region, read)
     if any(_is_opaque(n.func, local, classes) for n in found if isinstance(n, ast.Call)):

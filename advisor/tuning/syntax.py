@@ -66,6 +66,12 @@ def remaining_nodes(edited: Any) -> list[Any]:
     return [edited] if isinstance(edited, cst.CSTNode) else []
 
 
+def with_blank_line_before_last(edited: Any) -> Any:
+    *others, last = remaining_nodes(edited)
+    above = [cst.EmptyLine(indent=False), *last.leading_lines]
+    return cst.FlattenSentinel([*others, last.with_changes(leading_lines=above)])
+
+
 def with_import(module: cst.Module, line: str) -> cst.Module:
     """Adds the import to its own group, the standard library's or the others', in isort's order."""
 

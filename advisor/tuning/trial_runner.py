@@ -15,6 +15,7 @@ from stoker.advisor.tuning.late_writes import LateWrite, LateWrites
 from stoker.advisor.tuning.settings import POOL_VARIABLES, MemoryBudget, TrialSettings
 from stoker.advisor.tuning.timing import Timing
 from stoker.advisor.tuning.worker_samples import SameData, judge_samples
+from stoker.advisor.units import counted
 from stoker.tools.evidence.stacks import Frame
 from stoker.tools.evidence.trials import RankResult, TrialRequest, TrialResult
 from stoker.tools.trials.session import Session
@@ -110,7 +111,7 @@ class TrialRunner:
         if settings.num_workers == self.baseline.num_workers == 0:
             return SameData("verified")  # the same code makes the batches in the same process
         if settings.num_workers not in self._checks:
-            self._say(f"Checking the samples: {settings.num_workers} workers")
+            self._say(f"Checking the samples: {counted(settings.num_workers, 'worker')}")
             workers = self.baseline.but(num_workers=settings.num_workers)
             request = self._request(
                 "samples", workers, timed=max(_CHECKED_SAMPLES, 4 * settings.num_workers)

@@ -309,7 +309,7 @@ def fix_entry(item: PlanItem) -> Entry:
     notes = [f"Risk: {item.risk}"] if item.risk else []
     notes += [f"Guide: {', '.join(item.guides)}."] if item.guides else []
     is_harmful = item.same_data == "failed"
-    gain = "It does NOT give the same data." if is_harmful else ""
+    gain = "Without that, the data is NOT the same." if is_harmful else ""
     if item.speedup:
         gain = f"{item.speedup:.1f}x as fast ({item.basis}{_DATA_NOTES[item.same_data]})."
     tone: Tone = "bad" if is_harmful else "good" if gain else "plain"

@@ -101,6 +101,8 @@ class Value(Struct, frozen=True, kw_only=True):
     kind: str
     dtype: str
     size_bytes: int
+    # The most that pickling it takes: a tensor brings along all that it is a view of.
+    stored_bytes: int
     # Whether it was always a number, a string, a path or a tuple of those.
     is_plain: bool
     can_close: bool
@@ -118,6 +120,8 @@ class SiteFacts(Struct, frozen=True, kw_only=True):
     mean_s: float
     draws: bool
     is_edited_later: bool
+    # Whether it ever gave another object than the time before.
+    makes_new: bool
     inputs: dict[str, Value]
     # An expression's value has the name "".
     outputs: dict[str, Value]

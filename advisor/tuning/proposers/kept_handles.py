@@ -62,6 +62,8 @@ def _opens_again(region: Region) -> bool:
     handle = region.outputs.get("")
     if not (handle and handle.can_close) or _SEQUENTIAL.fullmatch(handle.kind) or region.is_whole:
         return False
+    if not region.sites[0].facts.makes_new:  # the job keeps it already
+        return False
     is_few = region.distinct_inputs <= min(len(region.calls) / 2, _MAX_HANDLES)
     is_in_with = isinstance(region.source.parent(region.nodes[0]), cst.WithItem)
     is_held = not is_in_with or _block_of(region) is not None

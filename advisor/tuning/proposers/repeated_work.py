@@ -17,17 +17,13 @@ from stoker.advisor.tuning.regions import Region, best_of, may_go_stale, regions
 from stoker.advisor.tuning.study import LEAST_SHARE, Site, Study
 from stoker.advisor.tuning.syntax import find_all, name_of
 from stoker.advisor.units import counted, size
+from stoker.tools.evidence.step_logs import Value
 from stoker.tools.job.host import available_memory_bytes
 
 _MEMORY_SHARE = 0.25
 _LEAST_REPEATS = 4
 _COPYING_BYTES_PER_S = 2e9
-_COPIES = {
-    "numpy": "{}.copy()",
-    "PIL": "{}.copy()",
-    "pandas": "{}.copy()",
-    "torch.Tensor": "{}.clone()",
-}
+_COPIES = {"numpy": "copy", "PIL": "copy", "pandas": "copy", "torch.Tensor": "clone"}
 _LAZY = re.compile(r"builtins\.(generator|map|filter|zip|\w*iterator)|PIL\.\w+ImageFile")
 
 
@@ -46,10 +42,15 @@ def propose(study: Study) -> Iterator[Proposal]:
         where = study.where(source, region.function.name)
         [caller] = _callers(study, region)
         user, call = caller.source, caller.node
-        user.replace(call, _copied(region, user, call, user.expression_code(call)))
+        user.replace(call, _copied(study, region, user, call, user.expression_code(call)))
     else:
-        call_code = define_cached(region, decorator)
-        region.replace(_copied(region, source, region.nodes[0], call_code))
+        owner = source.enclosing(region.function, cst.ClassDef)
+        # A dataclass has no hash, and so cannot be the key of a cache.
+        if owner and owner.decorators and [*region.inputs] == ["self"]:
+            call_code = define_cached(region, "functools.cached_property").removesuffix("()")
+        else:
+            call_code = define_cached(region, decorator)
+        region.replace(_copied(study, region, source, region.nodes[0], call_code))
     kept_bytes = _cache_size(region) * region.size_bytes
     same = "the same result" if distinct == 1 else f"one of {counted(distinct, 'result')}"
     yield study.proposal(
@@ -143,25 +144,59 @@ def _callers(study: Study, region: Region) -> list[Site]:
     return watched if len(watched) == uses else []
 
 
-def _copied(region: Region, source: Source, node: cst.CSTNode, call: str) -> str:
+def _copied(study: Study, region: Region, source: Source, node: cst.CSTNode, call: str) -> str:
     """Returns the call, with a copy of its result wherever the caller may change that."""
     function = source.enclosing(node, cst.FunctionDef)
     variables = set(filter(None, [*region.outputs, source.variable_for(node)]))
     changed = names.changed_variables(names.walk(source, [function] if function else []))
     is_changed = variables & changed or any(site.facts.is_edited_later for site in region.sites)
     [first, *others] = region.outputs.values()
-    form = None if others else _COPIES.get(first.kind) or _COPIES.get(first.kind.partition(".")[0])
+    copier = None if others else _copier(first)
     # What is handed on may be changed anywhere.
     uses = [node, *(n for n in find_all(function or node, cst.Name) if n.value in variables)]
     is_handed_on = any(
         isinstance(source.parent(n), cst.Arg | cst.Return | cst.Element | cst.DictElement)
         for n in uses
     )
+    reads = list(filter(source.is_read, uses[1:] if variables else uses))
+    slices = [] if others or variables & changed else _slices_taken(study, source, reads)
+    if slices and (is_changed or any(source.variable_for(part) in changed for part, _ in slices)):
+        for part, method in slices:
+            source.edit(part, lambda latest, name=method: _method_call(latest, name))  # type: ignore[misc]
+        return call
     work_s = sum(site.facts.mean_s for site in region.sites)
     is_cheap = region.size_bytes / _COPYING_BYTES_PER_S < work_s / 20
-    if form and (is_changed or (is_handed_on and is_cheap)):
-        return form.format(call)
+    if copier and (is_changed or (is_handed_on and is_cheap)):
+        return f"{call}.{copier}()"
     if is_changed and not all(each.is_plain for each in region.outputs.values()):
         source.add_import("import copy")
         return f"copy.deepcopy({call})"
     return call
+
+
+def _copier(value: Value) -> str | None:
+    """Returns the name of the method that copies the value, if it is known to have one."""
+    return _COPIES.get(value.kind) or _COPIES.get(value.kind.partition(".")[0])
+
+
+def _slices_taken(
+    study: Study, source: Source, uses: list[cst.CSTNode]
+) -> list[tuple[cst.CSTNode, str]]:
+    """Returns each slice that is read of a result, with its copier, if that is its only use.
+
+    A copy of a whole shard would cost about as much as reading it again.
+    """
+    slices = []
+    for use in uses:
+        part = use
+        while isinstance(outer := source.parent(part), cst.Subscript) and outer.value is part:
+            part = outer
+        site = study.site(part)
+        if part is use or not (site and site.result and (copier := _copier(site.result))):
+            return []
+        slices.append((part, copier))
+    return slices
+
+
+def _method_call(value: cst.BaseExpression, name: str) -> cst.Call:
+    return cst.Call(cst.Attribute(value, cst.Name(name)))

@@ -42,7 +42,7 @@ def propose(study: Study) -> Iterator[Proposal]:
     free_disk_bytes = shutil.disk_usage(tempfile.gettempdir()).free
     free_bytes = min(available_memory_bytes(os.getpid()), free_disk_bytes)
     most_bytes = _SPACE_SHARE * free_bytes / study.samples / len(study.job.ranks) - _FILE_BYTES
-    small = [each for each in regions(study) if each.size_bytes < most_bytes]
+    small = [each for each in regions(study) if each.stored_bytes < most_bytes]
     found = [each for each in small if _suits(study, each)]
     # The key is only the index, so all that leads up to the region must stay the same too.
     found = [each for each in found if not may_go_stale(study, each, _before(each))]
@@ -50,7 +50,7 @@ def propose(study: Study) -> Iterator[Proposal]:
         return
     region = best_of(found, [each.share for each in found])
     _add_cache(region)
-    total = size((region.size_bytes + _FILE_BYTES) * study.samples * len(study.job.ranks))
+    total = size((region.stored_bytes + _FILE_BYTES) * study.samples * len(study.job.ranks))
     is_waiting = max(region.sites, key=lambda site: site.facts.share).facts.blocked_share > 0.5
     yield study.proposal(
         "a cache of the samples' fixed part",
@@ -69,15 +69,12 @@ def propose(study: Study) -> Iterator[Proposal]:
 def _add_cache(region: Region) -> None:
     """Gives the data set a cache, and takes the region's result from it."""
     source, function = region.source, region.function
-    index, constructor = function.params.params[1].name.value, _constructor(region)
-    assert constructor
+    index = function.params.params[1].name.value
     for line in ("import os", "import pickle", "import tempfile", "from pathlib import Path"):
         source.add_import(line)
     cache, attribute = source.free_name("SampleCache"), source.free_name("_cache")
     source.define(_CACHE.format(name=cache), function, is_method=False)
-    statements = source.statements_of(constructor)
-    first = next((each for each in statements if "super(" not in source.code(each)), statements[0])
-    source.insert_before(first, f"self.{attribute} = {cache}()")
+    _run_at_construction(region, f"self.{attribute} = {cache}()")
     make = source.expression_code(region.nodes[0])
     if "" not in region.outputs:
         method = source.free_name("_prepare")
@@ -89,6 +86,18 @@ def _add_cache(region: Region) -> None:
     region.replace(f"self.{attribute}.get({index}, lambda: {make})")
 
 
+def _run_at_construction(region: Region, statement: str) -> None:
+    source = region.source
+    if not (constructor := _constructor(region)):
+        body = f"{statement}\nsuper().__init__(*args, **kwargs)"
+        code = source.indented("def __init__(self, *args, **kwargs):", body)
+        source.define(code, region.function, is_method=True)
+        return
+    statements = source.statements_of(constructor)
+    first = next((each for each in statements if "super(" not in source.code(each)), statements[0])
+    source.insert_before(first, statement)
+
+
 def _suits(study: Study, region: Region) -> bool:
     source, function = region.source, region.function
     if function.name.value != "__getitem__" or region.share < _LEAST_SHARE:
@@ -97,10 +106,11 @@ def _suits(study: Study, region: Region) -> bool:
         return False
     statements = source.statements_of(function)
     parameters = [each.name.value for each in function.params.params]
-    constructor = _constructor(region)
-    has_blocks = constructor and all(
-        isinstance(each.body, cst.IndentedBlock) for each in (function, constructor)
-    )
+    owner, constructor = source.enclosing(function, cst.ClassDef), _constructor(region)
+    if not owner or (owner.decorators and not constructor):  # a dataclass writes its own
+        return False
+    methods = filter(None, (function, constructor))
+    has_blocks = all(isinstance(each.body, cst.IndentedBlock) for each in methods)
     # A tensor of an index may be turned into the index itself.
     others = [each for each in statements if "is_tensor(" not in source.code(each)]
     if len(parameters) != 2 or not has_blocks or parameters[1] in names.names_set(source, others):

@@ -2,9 +2,12 @@
 
 import ast
 
+import libcst as cst
 import pytest
 
-from stoker.advisor.tuning.names import late_changes
+from stoker.advisor.tuning.editing import Source
+from stoker.advisor.tuning.names import changed_around, late_changes
+from stoker.advisor.tuning.syntax import find_all
 
 
 @pytest.mark.parametrize(
@@ -25,3 +28,21 @@ def test_only_what_outlives_a_call_is_a_late_change(source, expected):
     found = [(owner and owner.name, name) for owner, name in late_changes(ast.parse(source))]
 
     assert sorted(set(found)) == expected
+
+
+@pytest.mark.parametrize(
+    ("later", "is_changed"),
+    [
+        ("train(collate)", False),
+        ("size = 2", True),
+        ("for size in (1, 2): train(collate)", True),
+        ("size.append(2)", True),
+        ("def grow():\n  nonlocal size", True),
+    ],
+)
+def test_a_nested_function_knows_which_outer_variables_change(later, is_changed, tmp_path):
+    text = f"def main():\n size = read()\n def collate(): return table(size)\n {later}\n"
+    source = Source(tmp_path / "train.py", text.encode())
+    [collate] = [f for f in find_all(source.module, cst.FunctionDef) if f.name.value == "collate"]
+
+    assert ("size" in changed_around(source, collate)) == is_changed

@@ -117,11 +117,14 @@ def test_a_loop_without_a_loader_prefetches_copies_and_drops_its_collections(stu
 
 
 JITTERED = f"""{HEAD}
+def summed(scale, count):
+    total = sum(scale * n for n in range(count))
+    return total
+
 def jittered():
     strength = random.random()
     scale = 1 + strength
-    total = sum(scale * n for n in range(400_000))
-    return torch.full((2, 4), total)
+    return torch.full((2, 4), summed(scale, 400_000))
 
 for step in range(999):
     batch = jittered()
@@ -129,5 +132,73 @@ for step in range(999):
 """
 
 
-def test_work_on_an_earlier_draw_is_not_to_be_stored(study):
+def test_work_on_a_callers_draw_is_not_to_be_stored(study):
     assert "must not be cached" in study(source=JITTERED).advice.action
+
+
+PIXELS = f"""{HEAD}
+def painted(key):
+    canvas = torch.zeros(4)
+    for pixel in range(1000):
+        canvas[pixel % 4] += key
+    return canvas
+
+class Pictures(torch.utils.data.Dataset):
+    def __len__(self):
+        return 64
+    def __getitem__(self, index):
+        return painted(index) * random.random()
+
+for epoch in range(50):
+    for batch in torch.utils.data.DataLoader(Pictures(), 4, shuffle=True):
+        model(batch).sum().backward()
+"""
+
+
+def test_a_loop_over_pixels_is_named_and_cached_by_a_data_set_with_no_constructor(study):
+    found = study(source=PIXELS)
+
+    assert "a Python loop over single values" in found.advice.action
+    assert found.verdict_of("self._cache.get(index, lambda: painted(index))") == "identical"
+
+
+NESTED = f"""{HEAD}import numpy as np
+def main():
+    np.savez_compressed("rows.npz", x=np.arange(400_000, dtype=np.float32).reshape(-1, 4))
+    archive = np.load("rows.npz")
+
+    def collate(indices):
+        rows = archive["x"][indices[0] : indices[0] + 2]
+        rows += random.random()
+        return torch.from_numpy(rows)
+
+    for batch in torch.utils.data.DataLoader(list(range(9)) * 999, collate_fn=collate):
+        model(batch).sum().backward()
+
+main()
+"""
+
+
+def test_a_nested_function_keeps_its_result_and_copies_only_the_slice_that_it_edits(study):
+    added = "+        rows = cached_value()[indices[0] : indices[0] + 2].copy()\n"
+    assert study(source=NESTED).verdict_of(added) == "identical"
+
+
+DATACLASS = f"""{HEAD}import dataclasses
+@dataclasses.dataclass
+class Keys:
+    count: int
+    def __len__(self):
+        return self.count
+    def __getitem__(self, index):
+        keys = sorted(map(str, range(self.count * 20)))
+        return torch.full((4,), float(keys[index]))
+
+for batch in torch.utils.data.DataLoader(Keys(999), 4):
+    model(batch).sum().backward()
+"""
+
+
+@pytest.mark.thorough
+def test_a_dataclass_keeps_its_result_although_it_has_no_hash(study):
+    assert study(source=DATACLASS).verdict_of("@functools.cached_property") == "identical"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import enum
 import functools
@@ -92,7 +93,8 @@ def _walk(
         yield name, value
         if left and not (id(value) in seen or id(value) in closed or _is_constant(value)):
             seen[id(value)] = value
-            waiting += [(*part, left - 1) for part in _parts(value)]
+            with contextlib.suppress(Exception):  # a value can be anything
+                waiting += [(*part, left - 1) for part in _parts(value)]
 
 
 def _items(value: Any) -> list[Any]:
@@ -127,7 +129,7 @@ def _parts(value: Any) -> list[tuple[str, Any]]:
         parts = [("", getattr(value, "fget", None) or getattr(value, "__func__", None))]
     elif _is_users(kind):
         parts = [(name, getattr(value, name, None)) for name in vars(kind).get("__slots__", ())]
-    attributes = vars(value) if kind.__dictoffset__ else {}
+    attributes = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else {}
     skipped = ("__init__", "__builtins__")
     parts += [(name, each) for name, each in list(attributes.items()) if name not in skipped]
     return parts + [("", owner) for owner in kind.__mro__ if _is_users(owner)]

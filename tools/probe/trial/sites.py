@@ -11,6 +11,7 @@ import contextlib
 import itertools
 import json
 import numbers
+import operator
 import os
 import sys
 import zlib
@@ -49,7 +50,7 @@ class _Site:
         self.read, self.written = names
         self.seconds = self.detailed_s = self.blocked_s = self.overhead_s = 0.0
         self.calls = self.detailed_calls = 0
-        self.draws = self.is_edited_later = False
+        self.draws = self.is_edited_later = self.makes_new = False
         self.inputs: dict[str, dict[str, Any]] = {}
         self.outputs: dict[str, dict[str, Any]] = {}
         self.last: tuple[Any, int] | None = None
@@ -80,6 +81,7 @@ class _Watch:
                 "blocked_share": site.blocked_s / (site.detailed_s or 1),
                 "draws": site.draws,
                 "is_edited_later": site.is_edited_later,
+                "makes_new": site.makes_new,
                 "inputs": site.inputs,
                 "outputs": site.outputs,
             }
@@ -136,6 +138,7 @@ class _Visit:
                 _note(site.outputs, now, site.written)
                 site.is_edited_later |= bool(site.last and _digest(site.last[0]) != site.last[1])
                 kept = [now[name] for name in site.written if name in now]
+                site.makes_new |= bool(site.last and any(map(operator.is_not, kept, site.last[0])))
                 site.last = kept, _digest(kept)
         watch.write_if_due()
 
@@ -164,12 +167,13 @@ def _note(
     for name in names:
         if name in variables:
             value, kind = variables[name], type(variables[name])
-            known = values.get(name) or {"digests": [], "size_bytes": 0, "is_plain": True}
+            known = values.get(name) or {"digests": [], "is_plain": True}
             dtype = str(value.dtype) if _is_array(value) else ""
             known["dtype"] = dtype if known.get("dtype", dtype) == dtype else "mixed"
             known["kind"] = f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
             known["digests"].append(_digest(value))
-            known["size_bytes"] = max(known["size_bytes"], _size_bytes(value))
+            for key, is_stored in (("size_bytes", False), ("stored_bytes", True)):
+                known[key] = max(known.get(key, 0), _size_bytes(value, is_stored))
             known["is_plain"] &= _is_plain(value)
             known["can_close"] = hasattr(kind, "close")
             known["follows_weights"] = any(
@@ -211,12 +215,13 @@ def _digest(value: Any, depth: int = 3) -> int:
     return zlib.crc32(ascii(content).encode())
 
 
-def _size_bytes(value: Any, depth: int = 3) -> int:
+def _size_bytes(value: Any, is_stored: bool, depth: int = 3) -> int:
     if _is_array(value):
-        return int(value.nbytes)
+        has_storage = is_stored and hasattr(value, "untyped_storage")
+        return int(value.untyped_storage().nbytes() if has_storage else value.nbytes)
     if hasattr(type(value), "getbands"):  # a Pillow image, which may not have been read yet
         return int(value.width * value.height * len(value.getbands()))
     is_container = isinstance(value, (tuple, list, dict, set, type))
     parts = value if is_container else getattr(value, "__dict__", value)
-    sizes = [_size_bytes(each, depth - 1) for each in _items(parts)] if depth else []
+    sizes = [_size_bytes(each, is_stored, depth - 1) for each in _items(parts)] if depth else []
     return sys.getsizeof(value) + (sum(sizes) * len(parts) // len(sizes) if sizes else 0)
