@@ -12,7 +12,7 @@ import libcst as cst
 from stoker.advisor.tuning import names
 from stoker.advisor.tuning.editing import Source
 from stoker.advisor.tuning.study import LEAST_SHARE, Site, Study
-from stoker.advisor.tuning.syntax import find_all
+from stoker.advisor.tuning.syntax import find_all, statements_inside
 from stoker.tools.evidence.step_logs import Value
 
 _JUMPS = (ast.Return, ast.Yield, ast.YieldFrom, ast.Await, ast.Break, ast.Continue, ast.NamedExpr)
@@ -32,6 +32,8 @@ class Region:
     argument: cst.BaseExpression | None = None
     # It is all of its function, the return included.
     is_whole: bool = False
+    # Set where it is an expression that reads what this block opens, and takes the opening along.
+    opening: cst.With | None = None
 
     @property
     def source(self) -> Source:
@@ -86,7 +88,10 @@ class Region:
         if self.argument:
             parameter = cst.Name(next(iter(self.inputs)))
             node = cst.ensure_type(node.deep_replace(self.argument, parameter), cst.Call)
-        return f"return {self.source.expression_code(node)}"
+        code = f"return {self.source.expression_code(node)}"
+        if self.opening:
+            return self.source.indented(f"with {self.source.code(self.opening.items[0])}:", code)
+        return code
 
     def arguments(self) -> list[str]:
         """Returns what to pass to that function, without `self`."""
@@ -98,6 +103,11 @@ class Region:
             self.source.replace(self.nodes[0], call)
         else:
             self.source.replace_statements(self.nodes, f"{', '.join(self.outputs)} = {call}")
+        if self.opening:
+            handle = self.source.variable_for(self.opening.items[0].item)
+            uses = [n for n in find_all(self.opening.body, cst.Name) if n.value == handle]
+            if all(self.source.is_inside(each, self.nodes[0]) for each in uses):
+                self.source.edit(self.opening, statements_inside)
 
 
 def _digests(values: dict[str, Value], call: int) -> tuple[int, ...]:
@@ -156,6 +166,7 @@ def _of_expression(study: Study, site: Site, function: cst.FunctionDef) -> Itera
     own = names.own_names(source, function)
     if own.intersection(names.names_read(source, [node])) <= site.facts.inputs.keys():
         yield Region([site], function, site.facts.inputs, site.facts.outputs)
+        yield from _with_opening(study, site, function)
     if not (isinstance(node, cst.Call) and node.args):
         return
     argument = node.args[0].value
@@ -167,6 +178,23 @@ def _of_expression(study: Study, site: Site, function: cst.FunctionDef) -> Itera
         is_path = "Path" in first.result.kind or first.result.kind == "builtins.str"
         inputs = {"path" if is_path else "key": first.result}
         yield Region([site], function, inputs, site.facts.outputs, argument)
+
+
+def _with_opening(study: Study, site: Site, function: cst.FunctionDef) -> Iterator[Region]:
+    """Yields the expression with the `with` that opens its file, as in `json.load(file)[index]`."""
+    source = site.source
+    block, statement = source.enclosing(site.node, cst.With), source.parent(site.node)
+    if not (block and len(block.items) == 1 and (opened := study.site(block))):
+        return
+    header = block.items[0].item
+    handle = source.variable_for(header)
+    is_once = abs(opened.facts.calls - site.facts.calls) <= 1
+    # A result that goes unused shows a call that is made for its effect, such as a write.
+    if handle in site.facts.inputs and is_once and not isinstance(statement, cst.Expr):
+        read = names.names_read(source, [header])
+        inputs = {name: value for name, value in opened.facts.inputs.items() if name in read}
+        inputs |= {name: value for name, value in site.facts.inputs.items() if name != handle}
+        yield Region([site], function, inputs, site.facts.outputs, opening=block)
 
 
 def _jumps(source: Source, nodes: Sequence[cst.CSTNode]) -> bool:
@@ -213,7 +241,9 @@ def may_go_stale(study: Study, region: Region, before: Sequence[cst.CSTNode] = (
     `before` are statements whose results the region's own depends on.
     """
     source = region.source
-    found = names.with_callees(names.walk(source, [*before, *region.nodes]), study.sources.opened)
+    header = [region.opening.items[0].item] if region.opening else []
+    nodes = names.walk(source, [*before, *header, *region.nodes])
+    found = names.with_callees(nodes, study.sources.opened)
     local = {n.id for n in found if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
     local |= {each.arg for each in found if isinstance(each, ast.arg)} - {"self"}
     modules = names.imported_names(names.walk(source, [source.module]))

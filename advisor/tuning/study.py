@@ -137,12 +137,24 @@ class Study:
                 found[stack] += (each.running_s + each.blocked_s) / total_s  # type: ignore[assignment]
         return found
 
-    def training_loops(self) -> Iterator[tuple[Source, cst.For | cst.While]]:
-        """Yields the user's loops that run a backward pass, outermost first."""
-        for source in self.sources.opened:
-            for loop in find_all(source.module, cst.BaseCompoundStatement):
-                if isinstance(loop, cst.For | cst.While) and _runs_backward(loop):
-                    yield source, loop
+    def training_loops(self) -> list[tuple[Source, cst.For | cst.While]]:
+        """Returns the user's loops that run a backward pass, outermost first.
+
+        Those that leave it to a function count only where none runs it itself.
+        """
+        loops = [
+            (source, loop)
+            for source in self.sources.opened
+            for loop in find_all(source.module, cst.BaseCompoundStatement)
+            if isinstance(loop, cst.For | cst.While)
+        ]
+        direct = [(source, loop) for source, loop in loops if _runs_backward(loop)]
+        return direct or [each for each in loops if self.leads_to_backward(*each)]
+
+    def leads_to_backward(self, source: Source, node: cst.CSTNode) -> bool:
+        """Returns whether the code, or a function of the user's that it calls, runs one."""
+        reached = names.with_callees(names.walk(source, [node]), self.sources.opened)
+        return any(isinstance(each, ast.Attribute) and each.attr == "backward" for each in reached)
 
     def where(self, source: Source, node: cst.CSTNode) -> str:
         return f"{self.sources.name(source.path)}:{source.line(node)}"

@@ -72,6 +72,13 @@ def with_blank_line_before_last(edited: Any) -> Any:
     return cst.FlattenSentinel([*others, last.with_changes(leading_lines=above)])
 
 
+def statements_inside(block: Any) -> Any:
+    """Returns a block's statements, to stand in its place."""
+    first, *rest = block.body.body
+    above = [*block.leading_lines, *first.leading_lines]
+    return cst.FlattenSentinel([first.with_changes(leading_lines=above), *rest])
+
+
 def with_import(module: cst.Module, line: str) -> cst.Module:
     """Adds the import to its own group, the standard library's or the others', in isort's order."""
 

@@ -96,6 +96,8 @@ def _guilty(study: Study) -> Site | None:
     sites = [s for s in study.sites if not isinstance(s.node, cst.Name) and s.facts.calls > 2]
     loops = [loop for _, loop in study.training_loops()]
     sites = [s for s in sites if not any(s.source.is_inside(s.node, loop) for loop in loops)]
+    sites = [s for s in sites if s.facts.share >= LEAST_SHARE / 2]
+    sites = [s for s in sites if not study.leads_to_backward(s.source, s.function or s.node)]
     if not sites or sites[0].facts.share < LEAST_SHARE:
         return None
     near = [site for site in sites if site.facts.share > 0.6 * sites[0].facts.share]

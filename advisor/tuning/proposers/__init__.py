@@ -18,4 +18,6 @@ def proposals(study: Study) -> list[Proposal]:
             study.sources.forget_edits()
             kind = module.name.replace("_", " ")
             study.gaps.append(f"No rewrite for {kind} could be written: {error!r:.100}")
-    return sorted(found, key=lambda each: -each.promise)
+    found.sort(key=lambda each: -each.promise)
+    changes = [each.change for each in found]
+    return [each for place, each in enumerate(found) if changes.index(each.change) == place]

@@ -9,7 +9,7 @@ from stoker.advisor.tuning.proposal import Proposal
 from stoker.advisor.tuning.proposers.repeated_work import define_cached
 from stoker.advisor.tuning.regions import Region, may_go_stale, regions
 from stoker.advisor.tuning.study import LEAST_SHARE, Study
-from stoker.advisor.tuning.syntax import find_all
+from stoker.advisor.tuning.syntax import find_all, name_of
 from stoker.advisor.units import counted
 
 # These are read once through, so a second reader would start at their end.
@@ -35,7 +35,7 @@ def propose(study: Study) -> Iterator[Proposal]:
     source.add_import("import os")
     decorator = f"functools.lru_cache(maxsize={_MAX_HANDLES})"
     call = define_cached(region, decorator, "open", "pid=os.getpid()", about=_ABOUT)
-    variable = source.variable_for(node)
+    variable = source.variable_for(_outside_closing(region))
     if block := _block_of(region):
         inner = source.statements_code(source.statements_of(block))
         source.replace_statements([block], f"{variable} = {call}\n{inner}")
@@ -62,17 +62,23 @@ def _opens_again(region: Region) -> bool:
     handle = region.outputs.get("")
     if not (handle and handle.can_close) or _SEQUENTIAL.fullmatch(handle.kind) or region.is_whole:
         return False
-    if not region.sites[0].facts.makes_new:  # the job keeps it already
+    if region.opening or not region.sites[0].facts.makes_new:  # or the job keeps it already
         return False
     is_few = region.distinct_inputs <= min(len(region.calls) / 2, _MAX_HANDLES)
-    is_in_with = isinstance(region.source.parent(region.nodes[0]), cst.WithItem)
+    is_in_with = isinstance(region.source.parent(_outside_closing(region)), cst.WithItem)
     is_held = not is_in_with or _block_of(region) is not None
     return is_few and region.has_plain_inputs and region.is_repeatable and is_held
 
 
+def _outside_closing(region: Region) -> cst.CSTNode:
+    """Returns the opening call, or the `closing(...)` around it."""
+    call = region.source.enclosing(region.nodes[0], cst.Call)
+    return call if call and name_of(call) == "closing" else region.nodes[0]
+
+
 def _block_of(region: Region) -> cst.With | None:
     """Returns the `with` statement that opens this handle and nothing else."""
-    source, node = region.source, region.nodes[0]
+    source, node = region.source, _outside_closing(region)
     if not isinstance(source.parent(node), cst.WithItem):
         return None
     block = source.enclosing(node, cst.With)

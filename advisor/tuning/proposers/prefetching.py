@@ -25,7 +25,7 @@ def {{name}}(batches, depth={_DEPTH}):
 
 
 def propose(study: Study) -> Iterator[Proposal]:
-    share, loops = study.job.losses["input"], list(study.training_loops())
+    share, loops = study.job.losses["input"], study.training_loops()
     if study.job.pipeline or share < LEAST_SHARE or not loops:
         return
     source, loop = loops[0]

@@ -23,6 +23,8 @@ from stoker.tools.job.host import available_memory_bytes
 _MEMORY_SHARE = 0.25
 _LEAST_REPEATS = 4
 _COPYING_BYTES_PER_S = 2e9
+# An object of native code, such as a tokenizer, looks this small whatever it holds.
+_NATIVE_STUB_BYTES = 1000
 _COPIES = {"numpy": "copy", "PIL": "copy", "pandas": "copy", "torch.Tensor": "clone"}
 _LAZY = re.compile(r"builtins\.(generator|map|filter|zip|\w*iterator)|PIL\.\w+ImageFile")
 
@@ -44,22 +46,23 @@ def propose(study: Study) -> Iterator[Proposal]:
         user, call = caller.source, caller.node
         user.replace(call, _copied(study, region, user, call, user.expression_code(call)))
     else:
-        owner = source.enclosing(region.function, cst.ClassDef)
-        # A dataclass has no hash, and so cannot be the key of a cache.
-        if owner and owner.decorators and [*region.inputs] == ["self"]:
+        # An lru_cache would keep each data set alive, and cannot hash a dataclass.
+        if [*region.inputs] == ["self"]:
             call_code = define_cached(region, "functools.cached_property").removesuffix("()")
         else:
             call_code = define_cached(region, decorator)
         region.replace(_copied(study, region, source, region.nodes[0], call_code))
-    kept_bytes = _cache_size(region) * region.size_bytes
+    kept = counted(_cache_size(region), "result")
+    if region.size_bytes > _NATIVE_STUB_BYTES:
+        kept = f"{size(_cache_size(region) * region.size_bytes)} of results"
     same = "the same result" if distinct == 1 else f"one of {counted(distinct, 'result')}"
     yield study.proposal(
         f"cached {region.quoted.strip('`')}",
         f"Keep the result of {region.quoted} at {where}, instead of working it out each time.",
         evidence=f"{region.quoted} gave {same} in {counted(len(region.calls), 'call')}, drew no "
         f"random numbers, and takes {region.share:.0%} of the time.",
-        risk=f"Each process keeps up to {size(kept_bytes)} of results, and "
-        "misses a file that is rewritten while the job runs.",
+        risk=f"Each process keeps up to {kept}, and misses a file that is rewritten while the "
+        "job runs.",
         guide="per-sample-setup",
         promise=_saved_share(study, region),
     )
@@ -89,7 +92,9 @@ def define_cached(
 def _subject(region: Region) -> str:
     node = region.nodes[0]
     called = name_of(node).lower() if isinstance(node, cst.Call) else ""
-    return next(iter(region.outputs)) or region.source.variable_for(node) or called or "value"
+    key = re.search(r"""\[["'](\w+)["']\]$""", region.source.code(node))
+    named = next(iter(region.outputs)) or region.source.variable_for(node)
+    return named or called or (key[1] if key else "value")
 
 
 def _population(region: Region) -> int:
@@ -161,8 +166,8 @@ def _copied(study: Study, region: Region, source: Source, node: cst.CSTNode, cal
     reads = list(filter(source.is_read, uses[1:] if variables else uses))
     slices = [] if others or variables & changed else _slices_taken(study, source, reads)
     if slices and (is_changed or any(source.variable_for(part) in changed for part, _ in slices)):
-        for part, method in slices:
-            source.edit(part, lambda latest, name=method: _method_call(latest, name))  # type: ignore[misc]
+        for part, value in slices:
+            _copy_slice(source, part, value)
         return call
     work_s = sum(site.facts.mean_s for site in region.sites)
     is_cheap = region.size_bytes / _COPYING_BYTES_PER_S < work_s / 20
@@ -181,8 +186,8 @@ def _copier(value: Value) -> str | None:
 
 def _slices_taken(
     study: Study, source: Source, uses: list[cst.CSTNode]
-) -> list[tuple[cst.CSTNode, str]]:
-    """Returns each slice that is read of a result, with its copier, if that is its only use.
+) -> list[tuple[cst.CSTNode, Value]]:
+    """Returns each slice that is read of a result, with its value, if that is its only use.
 
     A copy of a whole shard would cost about as much as reading it again.
     """
@@ -192,11 +197,16 @@ def _slices_taken(
         while isinstance(outer := source.parent(part), cst.Subscript) and outer.value is part:
             part = outer
         site = study.site(part)
-        if part is use or not (site and site.result and (copier := _copier(site.result))):
+        if part is use or not (site and site.result):
             return []
-        slices.append((part, copier))
+        slices.append((part, site.result))
     return slices
 
 
-def _method_call(value: cst.BaseExpression, name: str) -> cst.Call:
-    return cst.Call(cst.Attribute(value, cst.Name(name)))
+def _copy_slice(source: Source, part: cst.CSTNode, value: Value) -> None:
+    if copier := _copier(value):
+        source.edit(part, lambda latest: cst.Call(cst.Attribute(latest, cst.Name(copier))))
+    elif not value.is_plain:
+        source.add_import("import copy")
+        deepcopy = cst.parse_expression("copy.deepcopy")
+        source.edit(part, lambda latest: cst.Call(deepcopy, [cst.Arg(latest)]))

@@ -48,6 +48,10 @@ def propose(study: Study) -> Iterator[Proposal]:
     found = [each for each in found if not may_go_stale(study, each, _before(each))]
     if not found:
         return
+    # Each sample pays to read its entry back, so a small one is worth a little of the share.
+    near = [each for each in found if each.share > 0.8 * max(each.share for each in found)]
+    least_bytes = min(each.stored_bytes for each in near) + _FILE_BYTES
+    found = [each for each in near if each.stored_bytes < 4 * least_bytes]
     region = best_of(found, [each.share for each in found])
     _add_cache(region)
     total = size((region.stored_bytes + _FILE_BYTES) * study.samples * len(study.job.ranks))
@@ -102,7 +106,7 @@ def _suits(study: Study, region: Region) -> bool:
     source, function = region.source, region.function
     if function.name.value != "__getitem__" or region.share < _LEAST_SHARE:
         return False
-    if region.is_whole or region.argument:
+    if region.is_whole or region.argument or region.opening:
         return False
     statements = source.statements_of(function)
     parameters = [each.name.value for each in function.params.params]

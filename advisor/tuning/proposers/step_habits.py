@@ -24,7 +24,7 @@ _SAMPLED_SHARE = 0.02
 
 def propose(study: Study) -> Iterator[Proposal]:
     removed: dict[str, str] = {}
-    loops = list(study.training_loops())[-1:]  # the innermost, as the others run the epochs
+    loops = study.training_loops()[-1:]  # the innermost, as the others run the epochs
     every_step = {each for source, loop in loops for each in source.statements_of(loop)}
     is_debugging = any(each.cause == Cause.DEBUG_MODE for each in study.findings)
     for source in study.sources.opened:

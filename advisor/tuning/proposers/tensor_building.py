@@ -25,7 +25,7 @@ def propose(study: Study) -> Iterator[Proposal]:
 def _from_lists(study: Study) -> Iterator[Proposal]:
     costly = [site for site in study.sites if site.facts.share >= LEAST_SHARE / 2]
     sites = [site for site in costly if _takes_a_list(study, site)]
-    if (share := sum(site.facts.share for site in sites)) < LEAST_SHARE:
+    if (share := sum(_own_share(study, site) for site in sites)) < LEAST_SHARE:
         return
     for site in sites:
         assert site.result
@@ -44,6 +44,13 @@ def _from_lists(study: Study) -> Iterator[Proposal]:
         guide="collate",
         promise=1.2 * share,
     )
+
+
+def _own_share(study: Study, site: Site) -> float:
+    """Returns the call's share without that of making its list, unless the rewrite drops that."""
+    given = study.site(cst.ensure_type(site.node, cst.Call).args[0].value)
+    is_kept = given and not site.source.code(given.node).endswith(".tolist()")
+    return site.facts.share - (given.facts.share if given and is_kept else 0)
 
 
 def _takes_a_list(study: Study, site: Site) -> bool:

@@ -126,14 +126,19 @@ def jittered():
     scale = 1 + strength
     return torch.full((2, 4), summed(scale, 400_000))
 
-for step in range(999):
-    batch = jittered()
+def train(batch):
     model(batch).sum().backward()
+
+for step in range(999):
+    train(jittered())
 """
 
 
 def test_work_on_a_callers_draw_is_not_to_be_stored(study):
-    assert "must not be cached" in study(source=JITTERED).advice.action
+    action = study(source=JITTERED).advice.action
+
+    assert "sum(scale" in action
+    assert "must not be cached" in action
 
 
 PIXELS = f"""{HEAD}
@@ -180,8 +185,31 @@ main()
 
 
 def test_a_nested_function_keeps_its_result_and_copies_only_the_slice_that_it_edits(study):
-    added = "+        rows = cached_value()[indices[0] : indices[0] + 2].copy()\n"
+    added = "+        rows = cached_x()[indices[0] : indices[0] + 2].copy()\n"
     assert study(source=NESTED).verdict_of(added) == "identical"
+
+
+REOPENED = f"""{HEAD}import contextlib, sqlite3
+with sqlite3.connect("rows.db") as made:
+    made.execute("create table if not exists t as with recursive n(i) as "
+                 "(select 1 union all select i + 1 from n limit 20000) select i from n")
+
+def row(index):
+    with contextlib.closing(sqlite3.connect("rows.db")) as table:
+        value = list(map(list, table.execute("select i from t")))[index % 3]
+    value[0] += 1
+    return torch.full((2, 4), float(value[0]))
+
+for step in range(999):
+    model(row(step)).sum().backward()
+"""
+
+
+def test_a_read_takes_its_with_block_into_the_cache_or_keeps_the_connection(study):
+    found = study(source=REOPENED)
+
+    assert found.verdict_of("value = copy.deepcopy(cached_list()[index % 3])") == "identical"
+    assert found.verdict_of('+    table = open_connect("rows.db", os.getpid())') == "identical"
 
 
 DATACLASS = f"""{HEAD}import dataclasses
