@@ -22,6 +22,8 @@ def test_frameworks(name, tmp_path):
     [loader] = [loader for loader in report.loaders if loader.role == "training"]
     assert loader.location.line == jobs.line_of(script, "# loader")
     assert report.plan[0].settings["num_workers"] > loader.settings["num_workers"]
+    if name == "webdataset":  # a worker with no shard would fail
+        assert report.plan[0].settings["num_workers"] <= 4
     assert "duplicated_samples" not in jobs.causes(report)
     assert "slow_batch_code" not in jobs.causes(report)
 

@@ -86,7 +86,7 @@ class Spdl(_SizedByStage):
         count = max(count, concurrency)
         return (
             f"Set concurrency={count} on the pipe that runs {work}, and build the pipeline with "
-            f"num_threads={count} or more."
+            f'num_threads={count} or more. Add output_order="input" to keep the order of samples.'
         ), {"concurrency": count}
 
 
@@ -108,7 +108,7 @@ class RayData(Background):
         )
         if pool.blocked_share > 0.5:
             action += " As it mostly waits, give it a fraction of a CPU, such as num_cpus=0.25."
-        return action, {}
+        return f"{action} Blocks then keep their order only with preserve_order set.", {}
 
     def gaps(self) -> list[str]:
         return ["Only Ray's tasks and actors on this node, and started under the job, were seen."]

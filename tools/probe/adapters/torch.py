@@ -96,7 +96,12 @@ def _hook_optimizers(module: Any) -> None:
 
 
 def _own_shards(dataset: Any) -> int | None:
-    """Return the shard count of a Hugging Face stream, which splits them among workers itself."""
+    """Return the shard count of a stream that is known to split them among workers itself."""
+    splitter = getattr(sys.modules.get("webdataset"), "split_by_worker", None)
+    stages = getattr(dataset, "pipeline", None) if splitter else None
+    # After with_epoch(), each worker yields a whole epoch.
+    if isinstance(stages, list) and splitter in stages and getattr(dataset, "nsamples", 1) <= 0:
+        return len(getattr(stages[0], "urls", ())) or None
     if type(dataset).__name__ == "IterableDatasetShard":  # Accelerate's wrapper
         dataset = dataset.dataset
     stream = getattr(sys.modules.get("datasets.iterable_dataset"), "IterableDataset", ())
