@@ -61,23 +61,24 @@ def conclude(
     )
 
 
+def finding_in_code(report: Report, diff: str, folder: Path) -> Finding | None:
+    """Returns the finding on a line that the diff rewrites, or else the pipeline's first."""
+    loaders = [loader.location for loader in report.loaders]
+    found = [each for each in report.findings if each.location and each.location not in loaders]
+    rewritten = removed_lines(diff, folder)
+    mended = [f for f in found if f.location and (f.location.file, f.location.line) in rewritten]
+    in_pipeline = [each for each in found if each.cause not in OUTSIDE_THE_PIPELINE]
+    return next(iter(mended or in_pipeline or found), None)
+
+
 def _explained(report: Report, found: TuningResult, folder: Path) -> list[Finding]:
     """Returns the findings, with the study's evidence on the code's own fault.
 
     Where a rewrite mends that fault, it comes first, and says why its line is slow.
     """
     reasons = found.best.evidence if found.best else []
-    loaders = [loader.location for loader in report.loaders]
     diff = found.best.change.diff(folder) if found.best and reasons else None
-    rewritten = removed_lines(diff or "", folder)
-    places = [(f, f.location) for f in report.findings if f.location and f.location not in loaders]
-    places.sort(
-        key=lambda pair: (
-            (pair[1].file, pair[1].line) not in rewritten,
-            pair[0].cause in OUTSIDE_THE_PIPELINE,
-        )
-    )
-    guilty = places[0][0] if places else None
+    guilty = finding_in_code(report, diff or "", folder)
     if guilty is None:
         return report.findings
     lines = [*reasons, guilty.summary, *found.evidence, *guilty.evidence]
