@@ -31,7 +31,15 @@ OPTIONAL_LIBRARIES = {
     *("confluent_kafka", "datasets", "deltalake", "grain", "keras", "litdata"),
     *("nvidia", "ray", "soundfile", "spdl", "tensorflow"),
 }
-RUN_EACH = "import runpy, sys\nfor path in sys.argv[1:]: runpy.run_path(path); print('ran', path)"
+# Nothing is freed: a DDP model that goes while Gloo's thread still holds its work hangs or aborts.
+RUN_EACH = """\
+import os, runpy, sys
+kept = []
+for path in sys.argv[1:]:
+    kept.append(runpy.run_path(path))
+    print("ran", path, flush=True)
+os._exit(0)
+"""
 each_guide = pytest.mark.parametrize("guide", GUIDES, ids=lambda guide: guide.id)
 
 
