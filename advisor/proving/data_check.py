@@ -11,7 +11,13 @@ from dataclasses import dataclass, field
 from stoker.advisor.proving import chance
 from stoker.advisor.proving.change import Change
 from stoker.advisor.proving.launcher import Launcher
-from stoker.advisor.proving.same_data import Comparison, counterpart, describe, size_of
+from stoker.advisor.proving.same_data import (
+    Comparison,
+    counterpart,
+    describe,
+    other_numbers,
+    size_of,
+)
 from stoker.advisor.report.tuning import DataVerdict, Difference, Variation
 from stoker.tools.evidence.step_logs import Field
 from stoker.tools.trials.logged_launch import LaunchLog
@@ -139,8 +145,10 @@ def check_data(launcher: Launcher, change: Change) -> DataCheck:
     baseline, mismatch = sides.baseline, sides.comparison.mismatch
     if cut := _trouble_with_cut(sides):
         return cut
-    if not mismatch:
+    if not (mismatch or _numbers_differ(launcher, sides, baseline)):
         return sides.conclude("identical")
+    if not mismatch:  # the numbers may only have been drawn otherwise
+        return _with_batch_seeds(launcher, change, sides)
     if sides.was_stopped_early:
         if _repeats_itself(launcher, baseline, mismatch.step_index + 1):
             return sides.conclude("different")
@@ -154,13 +162,26 @@ def check_data(launcher: Launcher, change: Change) -> DataCheck:
         return sides.conclude("equivalent", "order")
     if chance.have_same_draws(baseline, sides.patched):
         return _against_chance(sides, launcher.baseline_again(), change)
+    return _with_batch_seeds(launcher, change, sides)
+
+
+def _with_batch_seeds(launcher: Launcher, change: Change, unseeded: _Sides) -> DataCheck:
     seeded = _Sides(launcher, change, batch_seed=0)
-    if not seeded.comparison.mismatch:
-        found = seeded.conclude("equivalent", "draws")
-    else:
+    if seeded.comparison.mismatch:
         found = _against_chance(seeded, launcher.baseline_data(batch_seed=1), change)
-    found.baseline, found.patched = baseline, sides.patched  # their times are the job's own
+    elif why := _numbers_differ(launcher, seeded, unseeded.baseline):
+        found = seeded.conclude("different", reason=why)
+    else:
+        found = seeded.conclude("equivalent", "draws")
+    # Their times are the job's own.
+    found.baseline, found.patched = unseeded.baseline, unseeded.patched
     return found
+
+
+def _numbers_differ(launcher: Launcher, sides: _Sides, unseeded: LaunchLog) -> str | None:
+    """Returns how the sides' Python numbers differ, unless the baseline's never repeat anyway."""
+    why = other_numbers(sides.baseline, sides.patched)
+    return None if not why or other_numbers(unseeded, launcher.baseline_again()) else why
 
 
 def _trouble_with_cut(sides: _Sides) -> DataCheck | None:

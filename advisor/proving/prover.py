@@ -14,6 +14,7 @@ from stoker.advisor.proving.data_check import DataCheck, check_data
 from stoker.advisor.proving.gain import Gain
 from stoker.advisor.proving.launcher import Broken, Launcher, OutOfTime, Stopped, TrialLimits
 from stoker.advisor.proving.loading import require_loading, unseen_files
+from stoker.advisor.proving.same_data import other_loss
 from stoker.advisor.report.tuning import Proof, ProofResult, Trial
 from stoker.advisor.units import in_ms
 from stoker.tools.evidence.step_logs import LogRequest
@@ -174,12 +175,8 @@ class Prover:
 
     def _gaps(self, change: Change, check: DataCheck) -> Iterator[str]:
         old, new = (log.first_rank for log in (check.baseline, check.patched))
-        losses = (old.steps[0].loss or 0, new.steps[0].loss or 0)
-        if check.verdict == "identical" and not math.isclose(*losses, rel_tol=1e-3, abs_tol=1e-6):
-            yield (
-                f"The first step's loss is {losses[1]:.4g}, not {losses[0]:.4g}: the change "
-                "reaches the model or the loss too, which a proof does not check."
-            )
+        if check.verdict == "identical" and (drift := other_loss(old.steps, new.steps)):
+            yield f"{drift}: the change reaches the training too, which a proof does not check."
         if unseen := unseen_files(self.launcher, change, check.patched):
             more = f" and {len(unseen) - 3} more" if len(unseen) > 3 else ""
             yield f"The job was not seen to load {', '.join(unseen[:3])}{more}."

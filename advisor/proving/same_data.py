@@ -1,6 +1,7 @@
 """Compares what two launches trained on, step by step, and describes the first difference."""
 
 import io
+import math
 from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
@@ -18,6 +19,8 @@ Table = NDArray[np.float64]
 
 # Of a sample's norm. float32 rounds by 1e-7 in each operation, and float16 by 2e-4.
 TOLERANCE = 1e-5
+# Enough to show another optimizer, and too few for a GPU's own rounding to add up.
+_LOSS_STEPS = 8
 NORM, MEAN, LEAST, MOST, ROUGHNESS = range(5)
 _PROJECTIONS = slice(5, None)
 
@@ -126,6 +129,34 @@ class Comparison:
             matched = [each.digests for each in alike]
             unmatched = [each for each in unmatched if each.digests not in matched]
         return (None, unmatched[0]) if unmatched else None
+
+
+def other_loss(baseline: Sequence[Step], other: Sequence[Step]) -> str | None:
+    """Returns the first of the early steps whose loss differs, in words."""
+    for count, steps in enumerate(zip(baseline[:_LOSS_STEPS], other, strict=False), 1):
+        before, after = (step.loss or 0 for step in steps)
+        if not math.isclose(before, after, rel_tol=1e-3, abs_tol=1e-6):
+            return f"The loss of step {count} is {after:.4g}, not {before:.4g}"
+    return None
+
+
+def other_numbers(baseline: LaunchLog, other: LaunchLog) -> str | None:
+    """Returns where labels, lengths or weights that are no tensors change the loss, if they do.
+
+    Other numbers alone may be another spelling, and another loss alone may be another model.
+    """
+    for number in sorted(baseline.ranks.keys() & other.ranks.keys()):
+        pairs = zip(baseline.ranks[number].steps, other.ranks[number].steps, strict=False)
+        for count, (old, new) in enumerate(pairs, 1):
+            if math.isclose(old.loss or 0, new.loss or 0, rel_tol=TOLERANCE, abs_tol=1e-7):
+                continue
+            if old.numbers.keys() == new.numbers.keys() and old.numbers != new.numbers:
+                return (
+                    f"At step {count} the tensors are the same, but other Python numbers index or "
+                    f"scale the model's values. The loss is {new.loss:.6g}, not {old.loss:.6g}."
+                )
+            break
+    return None
 
 
 def describe(mismatch: Mismatch, baseline: LaunchLog, patched: LaunchLog) -> Difference:

@@ -67,6 +67,8 @@ class Step(Struct, frozen=True, kw_only=True, tag=True):
     fields: list[Field] = []
     # The tensors of the loader's batches that no call has used so far.
     untouched: list[str] = []
+    # By call, a digest of the Python numbers that indexed or scaled what follows from the weights.
+    numbers: dict[str, int] = {}
 
 
 class Pass(Struct, frozen=True, kw_only=True, tag=True):

@@ -8,6 +8,7 @@ import pytest
 from stoker.advisor.proving.change import Change
 from stoker.advisor.proving.launcher import TrialLimits
 from stoker.advisor.proving.prover import Prover
+from stoker.advisor.proving.same_data import other_loss
 from stoker.tools.job.command import Command
 from stoker.tools.trials.sandbox import Sandbox
 from support import jobs
@@ -223,3 +224,41 @@ def test_swapped_tensors_rows_with_nans_and_a_data_sets_own_generator(tmp_path_f
     assert (swapped.verdict, beside_nan.verdict) == ("different", "different")
     assert (redrawn.verdict, redrawn.differs_by) == ("equivalent", ["distribution"])
     assert "the same random numbers" in copied.reason
+
+
+ONE_PASS = """
+import torch
+model = torch.nn.Linear(4, 1)
+for start in range(0, 160, 4):
+    model(torch.arange(start, start + 4.0).outer(torch.ones(4)) + 1).sum().backward()
+"""
+
+
+def test_another_order_of_a_single_pass_is_neither_proven_nor_called_other_data(tmp_path_factory):
+    with checker(tmp_path_factory, ONE_PASS) as check:
+        found = check(("range(0, 160, 4)", "range(156, -4, -4)"))
+
+    assert found.verdict == "unknown"
+    assert "only one pass" in found.reason
+
+
+PLAIN_LENGTHS = """
+import random, torch
+model = torch.nn.Linear(4, 1)
+for step in range(30):
+    rows, lengths = torch.rand(2, 12, 4), [4, 12 if step == 20 else 8]
+    scores = model(rows) * random.uniform(0.5, 1)
+    sum(scores[row, :length].mean() for row, length in enumerate(lengths)).backward()
+"""
+
+
+def test_lengths_that_are_no_tensors_are_data_however_they_are_spelled(tmp_path_factory):
+    with checker(tmp_path_factory, PLAIN_LENGTHS) as check:
+        cut = check(("12 if", "11 if"))
+        respelled = check((":length]", "0:length]"))
+        trained = check((".backward()", ".backward(); model.bias.data += 1"))
+
+    assert (cut.verdict, cut.reason[:10]) == ("different", "At step 21")
+    assert respelled.verdict == trained.verdict == "identical"
+    steps = [log.first_rank.steps for log in (trained.baseline, trained.patched)]
+    assert other_loss(*steps).startswith("The loss of step 2 is")

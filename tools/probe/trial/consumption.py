@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import functools
 import itertools
+import numbers
+import re
 import zlib
 from collections import Counter
 from threading import get_ident
@@ -25,6 +27,8 @@ _NORMALIZERS = ("batch_norm", "instance_norm", "SyncBatchNorm")
 _MOVES = ("to", "cuda", "pin_memory")
 _READS = ("tolist", "numpy", "item", "__array__")
 _MAX_INPUTS_OF_A_TENSOR = 4
+# Through these, a label, a length or a weight can reach the loss without ever being a tensor.
+_TAKES_NUMBERS = re.compile(r"_*r?(getitem|narrow|select|split|mul|div|add|sub)_*")
 
 
 class Copy:
@@ -55,6 +59,17 @@ class _Origin(NamedTuple):
 tensors_in = functools.partial(arrays_in, torch.Tensor)
 
 
+def _numbers_in(value: Any) -> list[float]:
+    """Returns the numbers in a call's arguments or index, without those of its tensors."""
+    if type(value) is slice:
+        value = [value.start, value.stop, value.step]
+    if type(value).__name__ == "ndarray":
+        value = value.tolist()
+    if isinstance(value, (tuple, list)):
+        return [number for item in value for number in _numbers_in(item)]
+    return [float(value)] if isinstance(value, numbers.Real) else []
+
+
 class Consumption:
     def __init__(self, thread: Any) -> None:
         # Nothing is watched while `thread.is_aside` is set.
@@ -67,6 +82,7 @@ class Consumption:
         self._fields: Any = WeakIdKeyDictionary()
         self.batch_fields: set[str] = set()
         self.touched_fields: set[str] = set()
+        self._numbers_given: dict[str, int] = {}
 
     def start(self) -> None:
         """Watches every torch call of this thread from now on."""
@@ -113,6 +129,11 @@ class Consumption:
         self._copies.clear()
         return found
 
+    def take_numbers(self) -> dict[str, int]:
+        """Returns, by call, a digest of the Python numbers that met the weights since last time."""
+        found, self._numbers_given = self._numbers_given, {}
+        return found
+
     def of_batch(self, batch: Any) -> list[tuple[Any, dict[str, Any]]]:
         """Returns a batch's tensors and arrays with their names, for a job that never trains."""
         found = tensors_in(vars(torch.utils.data)["default_convert"](batch), "batch")
@@ -140,10 +161,17 @@ class Consumption:
             outputs = [each for _, each in tensors_in(args[0] if name == "__setitem__" else result)]
             if self.batch_fields:
                 self._note_touch(name, (args, kwargs), outputs)
+            if _TAKES_NUMBERS.fullmatch(name) and (plain := _numbers_in(args)):
+                self._paused(self._note_numbers, name, plain, outputs)
             if outputs:
                 given = args[:1] if name in _NORMALIZERS else (args, kwargs)
                 self._paused(self._follow, name, [each for _, each in tensors_in(given)], outputs)
         return result
+
+    def _note_numbers(self, call: str, plain: list[float], outputs: list[Any]) -> None:
+        if any(each.grad_fn for each in outputs):
+            digest = self._numbers_given.get(call, 0)
+            self._numbers_given[call] = zlib.crc32(repr(plain).encode(), digest)
 
     def _paused(self, action: Any, *args: Any) -> Any:
         self._thread.is_aside = True

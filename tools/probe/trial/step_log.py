@@ -190,7 +190,8 @@ class StepLog:
             return self.note_step([])
         value = float(loss.detach().float().mean().nan_to_num())
         untouched = sorted(self._consumption.batch_fields - self._consumption.touched_fields)
-        return self.note_step(self._consumption.collect(losses), loss=value, untouched=untouched)
+        tensors, given = self._consumption.collect(losses), self._consumption.take_numbers()
+        return self.note_step(tensors, loss=value, untouched=untouched, numbers=given)
 
     def note_step(
         self, tensors: list[tuple[Any, dict[str, Any]]], moment: Moment | None = None, **more: Any
@@ -279,6 +280,7 @@ class StepLog:
             events, self._written_s = self._open_files(), monotonic()
             if is_last:
                 self._clock.drain()
+                self._unwritten.append((None, {"type": "Alive", "batches": self._batches}))
             self._clock.read()
             while self._unwritten:
                 moment, event = self._unwritten[0]
