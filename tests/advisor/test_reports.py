@@ -186,7 +186,7 @@ def test_code_and_commands_can_be_copied_from_a_narrow_terminal():
     assert printed.count(call) == 6
     assert printed.splitlines().count(call) == 2
     assert all(part in printed for part in (f"\n{diff}", *commands))
-    assert "NOT give the same data" in " ".join(printed.split())
+    assert "the data is NOT the same" in " ".join(printed.split())
     assert all(len(line) <= 80 for line in printed.splitlines() if call not in line)
     assert max(map(len, folded.splitlines())) <= 80
     assert "".join(folded.split()) == "".join(printed.split())

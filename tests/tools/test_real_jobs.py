@@ -49,6 +49,7 @@ def test_the_fix_that_gains_most_leads_the_plan(model_ms, code_leads, tmp_path):
     ).report
 
     assert ("Rows.table" in report.plan[0].action) == code_leads
+    assert "stoker prove" in report.plan[not code_leads].risk
     assert report.plan[code_leads].settings == {"num_workers": 2}
     # The busy worker is slow to hand a batch over, which adds nothing to the time to make one.
     free_speedup = report.predictions.changes[0].speedup

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from msgspec import structs
+
 from stoker.advisor.diagnosis.feed import Explanation, Feed, Stage, WorkerPool
 from stoker.advisor.diagnosis.profile import JobProfile
 from stoker.advisor.diagnosis.stages import SLEEP
@@ -25,21 +27,24 @@ class StageKind(NamedTuple):
     otherwise: Ways | None = None
     # If not the cause's own.
     guide: str | None = None
+    risk: str | None = None
 
 
 STAGE_KINDS = {
     "transform": StageKind(
         Cause.SLOW_TRANSFORM,
         "{name}",
-        "Make {name} ({place}) cheaper: replace Python loops with array operations, apply it "
-        "after shrinking the sample, run it on whole batches on the GPU, or cache its result if "
-        "it is not random.",
+        "Make {name} ({place}) cheaper: cache any work that it repeats, and run the rest as array "
+        "operations, in place of Python loops, or on the GPU.",
+        risk="A cache freezes whatever is random, and shares whatever is edited in place. "
+        "`stoker prove` checks a change for both.",
     ),
     "decode": StageKind(
         Cause.SLOW_TRANSFORM,
         "Decoding in {name}",
         "Decode less at {place}: decode at a reduced size, or cache decoded samples.",
         {Need.FORMAT: "Store samples near the size that training uses, so that less is decoded."},
+        risk="A reduced size changes the pixels, and a cache must come before anything random.",
     ),
     "read": StageKind(
         Cause.SLOW_TRANSFORM,
@@ -226,12 +231,14 @@ def _explain_stage(stage: Stage, pool: WorkerPool, location: Location | None) ->
     waits = stage.kind == "blocked" or pool.blocked_share > 0.5
     fixes = list(pool.more_workers or ()) if waits else []
     fixes += stage.own_fixes
-    fixes += alternatives(
+    first, *others = alternatives(
         ways, kind.guide or CAUSES[kind.cause].guide, name=stage.name, place=place(location)
     )
     evidence = list(stage.evidence)
     if (speedup := stage.speedup_if_free or 1) >= 1 / (1 - NOTABLE_SHARE):
         evidence.insert(0, f"If it cost nothing, training would be {speedup:.1f}x as fast.")
+        first = structs.replace(first, action=f"{first.action} That gains at most {speedup:.1f}x.")
+    fixes += [structs.replace(first, risk=kind.risk), *others]
     if pool.more_prefetch:
         evidence.append(
             "A few batches take far longer than the rest, and hold up those behind them."

@@ -63,6 +63,7 @@ def _wrap_draw(
     inside = set(find_all(loop.body, cst.Call))
     sites = [site for site in study.sites if site.node in inside]
     sites = [site for site in sites if isinstance(source.parent(site.node), cst.Assign)]
+    sites = [site for site in sites if not study.leads_to_backward(source, site.node)]
     if not sites or sites[0].facts.share < LEAST_SHARE:
         return None
     call = cst.ensure_type(sites[0].node, cst.Call)
