@@ -45,6 +45,7 @@ def names_read(source: Source, nodes: Sequence[cst.CSTNode]) -> list[str]:
     targets = [each.target for each in found if isinstance(each, ast.For | ast.comprehension)]
     targets += [n.optional_vars for n in found if isinstance(n, ast.withitem) and n.optional_vars]
     own = {n.id for target in targets for n in ast.walk(target) if isinstance(n, ast.Name)}
+    own |= {each.arg for n in found if isinstance(n, ast.Lambda) for each in n.args.args}
     names = [n for n in found if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)]
     updated = [n.target for n in found if isinstance(n, ast.AugAssign)]
     names += [n for n in updated if isinstance(n, ast.Name)]
@@ -134,6 +135,34 @@ def surely_set(source: Source, statements: Sequence[cst.CSTNode]) -> list[str]:
     blocks = [each for each in statements if isinstance(each, cst.With)]
     inner = [surely_set(source, source.statements_of(each)) for each in blocks]
     return names_set(source, simple) + [name for each in inner for name in each]
+
+
+def keys_read(nodes: Iterable[ast.AST], local: set[str]) -> Iterator[str]:
+    """Yields each key or attribute that is read by its name as text, unless from a local value."""
+    for node in nodes:
+        match node:
+            case (
+                ast.Subscript(value=owner, slice=ast.Constant(str(key)))
+                | ast.Call(ast.Attribute(owner, "get"), [ast.Constant(str(key)), *_])
+                | ast.Call(ast.Name("getattr"), [owner, ast.Constant(str(key)), *_])
+            ) if root_of(owner) not in local:
+                yield key
+
+
+def keys_set(nodes: Iterable[ast.AST]) -> Iterator[str]:
+    """Yields each key or attribute that is given a new value by its name as text."""
+    for node in nodes:
+        match node:
+            case ast.Assign([ast.Subscript(slice=ast.Constant(str(key)))], value):
+                # A batch's field is often replaced by its own copy on the device.
+                if not (key in keys_read(ast.walk(value), set()) and isinstance(value, ast.Call)):
+                    yield key
+            case ast.AugAssign(ast.Subscript(slice=ast.Constant(str(key)))):
+                yield key
+            case ast.Call(ast.Name("setattr"), [_, ast.Constant(str(key)), *_]):
+                yield key
+            case ast.Call(ast.Attribute(attr="update"), keywords=keywords):
+                yield from (each.arg for each in keywords if each.arg)
 
 
 def imported_names(nodes: Iterable[ast.AST]) -> set[str]:

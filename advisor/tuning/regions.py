@@ -240,6 +240,8 @@ def may_go_stale(study: Study, region: Region, before: Sequence[cst.CSTNode] = (
 
     `before` are statements whose results the region's own depends on.
     """
+    if study.rewritten_files.are_read_in(region.function.name.value):
+        return True
     source = region.source
     header = [region.opening.items[0].item] if region.opening else []
     nodes = names.walk(source, [*before, *header, *region.nodes])
@@ -251,14 +253,11 @@ def may_go_stale(study: Study, region: Region, before: Sequence[cst.CSTNode] = (
     variables = {n.id for n in found if isinstance(n, ast.Name)}
     read = {f".{n.attr}" for n in found if isinstance(n, ast.Attribute)}
     read |= variables - local - names.own_names(source, region.function)
+    read |= {f".{key}" for key in names.keys_read(found, local)}
     sets_globals = any(isinstance(n, ast.Global | ast.Nonlocal) for n in found)
     is_unsteady = any(_UNSTEADY.fullmatch(name.lstrip(".")) for name in read)
-    if (
-        changed
-        or sets_globals
-        or is_unsteady
-        or read & names.changed_around(source, region.function)
-    ):
+    changed |= read & names.changed_around(source, region.function)
+    if changed or sets_globals or is_unsteady:
         return True
     classes = _classes_reached(study, region, read)
     if any(_is_opaque(n.func, local, classes) for n in found if isinstance(n, ast.Call)):

@@ -19,6 +19,7 @@ from stoker.advisor.report.schema import Finding, PlanItem
 from stoker.advisor.tuning import names
 from stoker.advisor.tuning.editing import Source, Sources
 from stoker.advisor.tuning.proposal import Proposal
+from stoker.advisor.tuning.rewritten_files import RewrittenFiles
 from stoker.advisor.tuning.syntax import find_all, name_of
 from stoker.tools.evidence.stacks import Stack, inside_fetch
 from stoker.tools.evidence.step_logs import LogRequest, SiteFacts, Value
@@ -121,7 +122,12 @@ class Study:
 
     @cached_property
     def late_changes(self) -> list[tuple[ast.ClassDef | None, str]]:
-        return [each for tree in self.project for each in names.late_changes(tree)]
+        by_text = [(None, f".{key}") for key in names.keys_set(self.rewritten_files.training)]
+        return [*(each for tree in self.project for each in names.late_changes(tree)), *by_text]
+
+    @cached_property
+    def rewritten_files(self) -> RewrittenFiles:
+        return RewrittenFiles(self.project)
 
     @cached_property
     def stacks(self) -> Counter[Stack]:

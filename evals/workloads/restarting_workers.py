@@ -8,7 +8,7 @@ from .common import Rows, epochs, train
 
 
 def load_index(_: int) -> None:
-    time.sleep(0.1)
+    time.sleep(0.1)  # culprit
 
 
 loader = DataLoader(Rows(48), batch_size=8, num_workers=2, worker_init_fn=load_index)  # culprit

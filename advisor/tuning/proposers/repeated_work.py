@@ -26,6 +26,7 @@ _COPYING_BYTES_PER_S = 2e9
 # An object of native code, such as a tokenizer, looks this small whatever it holds.
 _NATIVE_STUB_BYTES = 1000
 _COPIES = {"numpy": "copy", "PIL": "copy", "pandas": "copy", "torch.Tensor": "clone"}
+_HANDING_ON = (cst.Arg, cst.Return, cst.Element, cst.DictElement)
 _LAZY = re.compile(r"builtins\.(generator|map|filter|zip|\w*iterator)|PIL\.\w+ImageFile")
 
 
@@ -159,10 +160,7 @@ def _copied(study: Study, region: Region, source: Source, node: cst.CSTNode, cal
     copier = None if others else _copier(first)
     # What is handed on may be changed anywhere.
     uses = [node, *(n for n in find_all(function or node, cst.Name) if n.value in variables)]
-    is_handed_on = any(
-        isinstance(source.parent(n), cst.Arg | cst.Return | cst.Element | cst.DictElement)
-        for n in uses
-    )
+    is_handed_on = any(isinstance(source.parent(n), _HANDING_ON) for n in uses)
     reads = list(filter(source.is_read, uses[1:] if variables else uses))
     slices = [] if others or variables & changed else _slices_taken(study, source, reads)
     if slices and (is_changed or any(source.variable_for(part) in changed for part, _ in slices)):
@@ -170,6 +168,10 @@ def _copied(study: Study, region: Region, source: Source, node: cst.CSTNode, cal
             _copy_slice(source, part, value)
         return call
     work_s = sum(site.facts.mean_s for site in region.sites)
+    for part, value in slices:
+        is_kept = isinstance(source.parent(part), (cst.Assign, *_HANDING_ON))
+        if is_kept and _copier(value) and value.size_bytes / _COPYING_BYTES_PER_S < work_s / 20:
+            _copy_slice(source, part, value)
     is_cheap = region.size_bytes / _COPYING_BYTES_PER_S < work_s / 20
     if copier and (is_changed or (is_handed_on and is_cheap)):
         return f"{call}.{copier}()"
@@ -204,9 +206,11 @@ def _slices_taken(
 
 
 def _copy_slice(source: Source, part: cst.CSTNode, value: Value) -> None:
+    if value.is_plain:
+        return
     if copier := _copier(value):
         source.edit(part, lambda latest: cst.Call(cst.Attribute(latest, cst.Name(copier))))
-    elif not value.is_plain:
+    else:
         source.add_import("import copy")
         deepcopy = cst.parse_expression("copy.deepcopy")
         source.edit(part, lambda latest: cst.Call(deepcopy, [cst.Arg(latest)]))

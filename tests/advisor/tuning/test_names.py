@@ -6,7 +6,7 @@ import libcst as cst
 import pytest
 
 from stoker.advisor.tuning.editing import Source
-from stoker.advisor.tuning.names import changed_around, late_changes
+from stoker.advisor.tuning.names import changed_around, keys_read, keys_set, late_changes
 from stoker.advisor.tuning.syntax import find_all
 
 
@@ -46,3 +46,24 @@ def test_a_nested_function_knows_which_outer_variables_change(later, is_changed,
     [collate] = [f for f in find_all(source.module, cst.FunctionDef) if f.name.value == "collate"]
 
     assert ("size" in changed_around(source, collate)) == is_changed
+
+
+@pytest.mark.parametrize(
+    ("source", "keys"),
+    [
+        ("options['size'] = 2", ["size"]),
+        ("options['size'] = options['size'] * 2", ["size"]),
+        ("options['size'] += 1", ["size"]),
+        ("options.update(size=2)", ["size"]),
+        ("setattr(data, 'size', 2)", ["size"]),
+        ("batch['image'] = batch['image'].cuda()", []),
+    ],
+)
+def test_a_setting_can_be_changed_by_its_name_as_text(source, keys):
+    assert list(keys_set(ast.walk(ast.parse(source)))) == keys
+
+
+def test_keys_of_a_functions_own_values_are_no_settings():
+    nodes = ast.walk(ast.parse("self.cfg['a'], CFG.get('b'), getattr(self, 'c'), row['d']"))
+
+    assert sorted(keys_read(nodes, local={"row"})) == ["a", "b", "c"]
