@@ -145,10 +145,10 @@ def check_data(launcher: Launcher, change: Change) -> DataCheck:
     baseline, mismatch = sides.baseline, sides.comparison.mismatch
     if cut := _trouble_with_cut(sides):
         return cut
-    if not (mismatch or _numbers_differ(launcher, sides, baseline)):
+    if not mismatch:
+        if _numbers_differ(launcher, sides, baseline):  # they may only have been drawn otherwise
+            return _with_batch_seeds(launcher, change, sides)
         return sides.conclude("identical")
-    if not mismatch:  # the numbers may only have been drawn otherwise
-        return _with_batch_seeds(launcher, change, sides)
     if sides.was_stopped_early:
         if _repeats_itself(launcher, baseline, mismatch.step_index + 1):
             return sides.conclude("different")

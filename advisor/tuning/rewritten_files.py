@@ -45,11 +45,15 @@ class RewrittenFiles:
         self.training = self._in_training()
         calls = (each for each in self.training if isinstance(each, ast.Call))
         self._written = self._file_names(filter(None, map(_path_written, calls)))
+        self._answers: dict[str, bool] = {}
 
     def are_read_in(self, function: str) -> bool:
         """Returns whether a function of that name, or one that it calls, may read such a file."""
-        reached = self._with_callees(self._functions[function]) if self._written else []
-        return any(starmap(_may_be_one, product(self._written, self._file_names(reached))))
+        if function not in self._answers:  # each of a function's many regions asks
+            reached = self._with_callees(self._functions[function]) if self._written else []
+            pairs = product(self._written, self._file_names(reached))
+            self._answers[function] = any(starmap(_may_be_one, pairs))
+        return self._answers[function]
 
     def _assignments(self) -> Iterator[tuple[Variable, ast.expr]]:
         """Yields each value that is given to a variable, to an attribute or to a parameter."""

@@ -11,6 +11,7 @@ from stoker.advisor.tuning.study import LEAST_SHARE, Site, Study
 from stoker.advisor.tuning.syntax import argument, find_all, name_of
 
 _PROVE = "`stoker prove PATCH -- COMMAND` times your change, and checks its data."
+_WHOLE_ARRAYS_RISK = "Sums in another order can change the last digits."
 _MAX_NAMED_FIELDS = 4
 _MAX_CALLERS = 4
 # A turn of a loop that is this quick handles one value, and not an array.
@@ -46,10 +47,10 @@ def advice(study: Study) -> PlanItem | None:
             f"{seen} on a CPU. Its result may change as the job goes on, so it must not be "
             "stored. Do the same work on whole arrays."
         )
-        risk = "Sums in another order can change the last digits."
+        risk = _WHOLE_ARRAYS_RISK
     elif facts.mean_s < _ONE_VALUE_S and site.source.enclosing(site.node, cst.For):
         change = f"{seen}, in a Python loop over single values. Do the same work on whole arrays."
-        risk = "Sums in another order can change the last digits."
+        risk = _WHOLE_ARRAYS_RISK
     else:
         change = (
             f"{seen} on a CPU, and draws no random numbers. Do it once, ahead of training, and "

@@ -168,12 +168,12 @@ def _copied(study: Study, region: Region, source: Source, node: cst.CSTNode, cal
             _copy_slice(source, part, value)
         return call
     work_s = sum(site.facts.mean_s for site in region.sites)
+    cheap_bytes = _COPYING_BYTES_PER_S * work_s / 20
     for part, value in slices:
         is_kept = isinstance(source.parent(part), (cst.Assign, *_HANDING_ON))
-        if is_kept and _copier(value) and value.size_bytes / _COPYING_BYTES_PER_S < work_s / 20:
+        if is_kept and _copier(value) and value.size_bytes < cheap_bytes:
             _copy_slice(source, part, value)
-    is_cheap = region.size_bytes / _COPYING_BYTES_PER_S < work_s / 20
-    if copier and (is_changed or (is_handed_on and is_cheap)):
+    if copier and (is_changed or (is_handed_on and region.size_bytes < cheap_bytes)):
         return f"{call}.{copier}()"
     if is_changed and not all(each.is_plain for each in region.outputs.values()):
         source.add_import("import copy")

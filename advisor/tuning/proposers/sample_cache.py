@@ -49,7 +49,8 @@ def propose(study: Study) -> Iterator[Proposal]:
     if not found:
         return
     # Each sample pays to read its entry back, so a small one is worth a little of the share.
-    near = [each for each in found if each.share > 0.8 * max(each.share for each in found)]
+    most_share = max(each.share for each in found)
+    near = [each for each in found if each.share > 0.8 * most_share]
     least_bytes = min(each.stored_bytes for each in near) + _FILE_BYTES
     found = [each for each in near if each.stored_bytes < 4 * least_bytes]
     region = best_of(found, [each.share for each in found])

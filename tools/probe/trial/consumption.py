@@ -161,15 +161,15 @@ class Consumption:
             outputs = [each for _, each in tensors_in(args[0] if name == "__setitem__" else result)]
             if self.batch_fields:
                 self._note_touch(name, (args, kwargs), outputs)
-            if _TAKES_NUMBERS.fullmatch(name) and (plain := _numbers_in(args)):
-                self._paused(self._note_numbers, name, plain, outputs)
+            if _TAKES_NUMBERS.fullmatch(name):
+                self._paused(self._note_numbers, name, args, outputs)
             if outputs:
                 given = args[:1] if name in _NORMALIZERS else (args, kwargs)
                 self._paused(self._follow, name, [each for _, each in tensors_in(given)], outputs)
         return result
 
-    def _note_numbers(self, call: str, plain: list[float], outputs: list[Any]) -> None:
-        if any(each.grad_fn for each in outputs):
+    def _note_numbers(self, call: str, args: Any, outputs: list[Any]) -> None:
+        if any(each.grad_fn for each in outputs) and (plain := _numbers_in(args)):
             digest = self._numbers_given.get(call, 0)
             self._numbers_given[call] = zlib.crc32(repr(plain).encode(), digest)
 
